@@ -19,3 +19,11 @@ class Batch(NamedTuple):
         """Padding alone, in a view that takes no memory."""
         zeros, no = (np.broadcast_to(value, (rows, length)) for value in (np.int32(0), False))
         return cls(zeros, zeros, no, zeros, zeros)
+
+    @classmethod
+    def random(cls, rows: int, length: int, vocab_size: int, documents: int) -> "Batch":
+        """Always the same tokens, all counted, as this many documents in each row."""
+        tokens = np.random.default_rng(0).integers(vocab_size, size=(rows, length + 1), dtype="i4")
+        earlier, positions = np.divmod(np.arange(length, dtype="i4"), -(-length // documents))
+        in_each_row = (np.broadcast_to(x, (rows, length)) for x in (True, earlier + 1, positions))
+        return cls(tokens[:, :-1], tokens[:, 1:], *in_each_row)

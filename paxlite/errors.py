@@ -28,8 +28,12 @@ class RunError(RuntimeError):
     """A run that cannot go on, for a reason that needs no traceback. The command exits with 1."""
 
 
-class LostPeerError(Exception):
-    """Another process has died. It is no `RunError`, since the rest can no longer agree on it."""
+class StuckError(Exception):
+    """It is no `RunError`, since the processes can no longer agree on it, or leave together."""
+
+
+class LostPeerError(StuckError):
+    """Another process has died."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(

@@ -7,6 +7,7 @@ import numpy as np
 
 from paxlite.data.dataset import Data
 from paxlite.errors import Count, InputError, Natural, Positive, Range, Seed
+from paxlite.hardware.compiler_options import Options
 from paxlite.hardware.mesh import MeshShape, MeshSpec
 from paxlite.layers.language_model import LanguageModel
 from paxlite.optimizer import Optimizer
@@ -61,6 +62,7 @@ class Experiment:
     optimizer: Optimizer
     training: Training
     checkpointing: Checkpointing
+    compiler_options: Options = dataclasses.field(default_factory=dict)
 
     @property
     def layout(self) -> Layout:
@@ -76,4 +78,5 @@ class Experiment:
             pipelining=Pipelining(checkpoint_policy=CheckpointPolicy.SAVE_EVERYTHING),
             mesh=MeshSpec(),
             optimizer=dataclasses.replace(self.optimizer, offload=False),
+            compiler_options={},
         )

@@ -35,11 +35,13 @@ def is_product(eqn: JaxprEqn) -> bool:
     return eqn.primitive is primitives.dot_general_p
 
 
-def product_flops(jaxpr: Jaxpr) -> int:
+def product_flops(jaxpr: Jaxpr, batched_only: bool = False) -> int:
     total = 0
     for eqn, runs in equations(jaxpr):
-        if is_product(eqn):
-            (summed, _), _ = eqn.params["dimension_numbers"]
+        if not is_product(eqn):
+            continue
+        (summed, _), (batched, _) = eqn.params["dimension_numbers"]
+        if batched or not batched_only:
             operand, result = (getattr(v.aval, "shape", ()) for v in (eqn.invars[0], *eqn.outvars))
             total += 2 * runs * math.prod(result) * math.prod(operand[axis] for axis in summed)
     return total

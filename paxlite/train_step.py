@@ -49,7 +49,8 @@ class TrainStep:
         self.shapes = {unit.name: self._state_shapes(unit) for unit in executor.units}
         self._stages = [_Stage(self, stage) for stage in range(len(executor.meshes))]
         everywhere = NamedSharding(executor.meshes[0], PartitionSpec())
-        self._total = Program(_total, "stages", 0, executor.meshes[0], everywhere)
+        options = executor.compiler_options
+        self._total = Program(_total, "stages", 0, executor.meshes[0], options, everywhere)
 
     def init(self, weights: ByUnit | None = None) -> State:
         """A new state, from `weights` if given. Each stage makes its part on its own devices."""
@@ -129,7 +130,7 @@ class _Stage:
         self.step, mesh = step, step.executor.meshes[stage]
         self.units = {unit.name: unit for unit in step.executor.units if unit.stage == stage}
         state, everywhere = shardings(self.own(step.shapes)), NamedSharding(mesh, PartitionSpec())
-        here = f"stage {stage}", stage, mesh
+        here = f"stage {stage}", stage, mesh, step.executor.compiler_options
         self.init = Program(self._init, *here, state, donate=1)
         self.share = Program(self._share, *here, everywhere)
         self.update = Program(self._update, *here, (state, everywhere), donate=0)

@@ -12,11 +12,10 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from paxlite.hardware.allocator import keep_freed_memory
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.nn import functional
-
-from paxlite.hardware.allocator import keep_freed_memory
 
 settings = SimpleNamespace(**json.loads(sys.argv[1]))
 WIDTH, LENGTH, HEADS = settings.width, settings.length, settings.heads

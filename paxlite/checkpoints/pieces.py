@@ -5,6 +5,7 @@ done on the host, shard by shard, so it compiles nothing and needs no room on a 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -79,13 +80,8 @@ def stored_arrays(units: Sequence[Unit], shapes: Mapping[str, UnitState]) -> dic
 def copy_to_host(units: Sequence[Unit], state: State) -> dict[Path, Share]:
     """This process's share of `state`. Of a shard that is replicated, one process has it."""
     shares, shards = stored_arrays(units, state), []
-    for unit in units:
-        for key_path, array in jax.tree.leaves_with_path(state[unit.name]):
-            array = jax.random.key_data(array) if _is_key(array) else array
-            leaf = _Leaf.of(unit, key_path, array.shape)
-            shards += [
-                (leaf, s) for s in array.addressable_shards if array.size and not s.replica_id
-            ]
+    for leaf, array, replica in _dealt_out(units, state):
+        shards += [(leaf, s) for s in array.addressable_shards if s.replica_id == replica]
     for _, shard in shards:
         shard.data.copy_to_host_async()
     for leaf, shard in shards:
@@ -95,6 +91,27 @@ def copy_to_host(units: Sequence[Unit], state: State) -> dict[Path, Share]:
         for piece in leaf.pieces(shard.index, on_host):
             shares[piece.path].pieces.append(piece)
     return shares
+
+
+def _dealt_out(units: Sequence[Unit], state: State) -> Iterator[tuple[_Leaf, jax.Array, int]]:
+    """Each array, with which of its copies is to be written. Every process deals the same way.
+
+    The largest go first, each to the replica that has least to write so far.
+    """
+    arrays = []
+    for unit in units:
+        for key_path, array in jax.tree.leaves_with_path(state[unit.name]):
+            array = jax.random.key_data(array) if _is_key(array) else array
+            if array.size:
+                arrays.append((unit.stage, _Leaf.of(unit, key_path, array.shape), array))
+    loads: dict[tuple[int, int], list[int]] = {}  # By the stage and the count of copies.
+    for stage, leaf, array in sorted(arrays, key=lambda entry: -entry[2].nbytes):
+        distinct = array.size // math.prod(array.sharding.shard_shape(array.shape))
+        copies = array.sharding.num_devices // distinct
+        load = loads.setdefault((stage, copies), [0] * copies)
+        replica = load.index(min(load))
+        load[replica] += array.nbytes
+        yield leaf, array, replica
 
 
 Fill = Callable[[list[Piece], int], None]  # Fills pieces that this many local devices will hold.

@@ -98,7 +98,8 @@ class Restorer:
                 sums[pieces.name_of(piece.path)] += [share] * holders
 
         state = self.taken(fill)
-        _verify(manifest, list(cluster.gather(sums).values()))
+        by_process = cluster.gather_on_leader(sums)
+        cluster.on_leader(lambda: _verify(manifest, list(by_process.values())))
         return Restored(path, manifest, state)
 
     @property

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 _PARTIAL = ".partial"
 _COMMITTED = "commit_success.txt"
 _CHANNEL = "saving"
+SAVE_ADVICE = "Earlier checkpoints are whole. Make room, then run the same command again."
 
 
 def steps_in(folder: epath.Path) -> list[int]:
@@ -83,15 +84,14 @@ class Store:
         final = self.folder / str(manifest.step)
 
         def guarded(function: Callable[..., None], *args: object) -> Callable[[], None]:
-            advice = "Earlier checkpoints are whole. Make room, then run the same command again."
-            return lambda: paths.storage_errors(f"save {final}", advice)(function)(*args)
+            return lambda: paths.storage_errors(f"save {final}", SAVE_ADVICE)(function)(*args)
 
         try:
             cluster.on_leader(guarded(self._begin, final), _CHANNEL)
             with ThreadPoolExecutor(1) as summer:  # It runs while the writes wait on storage.
                 own_sums = summer.submit(_checksums, shares)
                 cluster.together(guarded(arrays.write, _staging(final), shares), _CHANNEL)
-            sums = cluster.gather(own_sums.result(), _CHANNEL).values()
+            sums = cluster.gather_on_leader(own_sums.result(), _CHANNEL).values()
             manifest = dataclasses.replace(manifest, arrays=_entries_for(shares, list(sums)))
             shares.clear()
             cluster.on_leader(guarded(self._commit, final, manifest), _CHANNEL)

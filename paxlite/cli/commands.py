@@ -9,9 +9,10 @@ from absl.flags import FlagValues
 
 from paxlite.cli import flags, startup
 from paxlite.data.dataset import Dataset, RandomTokens
-from paxlite.errors import InputError
-from paxlite.hardware import allocator, cluster
+from paxlite.errors import InputError, StuckError
+from paxlite.hardware import cluster, compiler_options, host
 from paxlite.jobs import backend
+from paxlite.jobs.job import Job
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +23,7 @@ def train(given: FlagValues) -> int:
     from paxlite.jobs.trainer import Trainer
 
     with startup.job(given, startup.run_files(given)) as job:
-        if job.devices[0].platform == "cpu" and job.experiment.training.keep_freed_memory:
-            allocator.keep_freed_memory()
+        _set_allocator(job)
         trainer = Trainer(job)
         logger.info("Run folder: %s", trainer.folder.path)
         if not given.job_log_dir:
@@ -36,6 +36,10 @@ def train(given: FlagValues) -> int:
 def print_config(given: FlagValues) -> int:
     loaded = startup.load(given, startup.run_files(given, defaults_will_do=True))
     loaded.check()
+    if options := loaded.experiment.compiler_options:
+        backend.use_no_accelerator()
+        with loaded.placing_errors():
+            compiler_options.check_ahead(options)
     print(loaded.text, end="")
     return 0
 
@@ -53,11 +57,12 @@ def plan(given: FlagValues) -> int:
     from paxlite.planner.request import Request
 
     backend.use_no_accelerator()
-    limits = [flags.size(given, name) for name in ("device_memory", "host_memory")]
+    on_device, on_host = flags.size(given, "device_memory"), flags.size(given, "host_memory")
     loaded = startup.load(given, startup.run_files(given))
-    request = Request(loaded.experiment, given.topology, *limits)
+    request = Request(loaded.experiment, given.topology, on_device, on_host, given.machine)
     with loaded.placing_errors():
         loaded.check(request.machine.mesh.total.size)
+        request.check_compiler_options()
         if given.search:
             loaded.check_can_be_set(tables.SEARCHED)
         result = request.searched() if given.search else request.plan()
@@ -69,6 +74,30 @@ def plan(given: FlagValues) -> int:
     if given.plot:
         plot.draw(result, given.plot)
     return 0
+
+
+def doctor(given: FlagValues) -> int:
+    from paxlite.doctor.examination import Examination
+
+    def start() -> Job:
+        job = startup.started(given, loaded, loaded.experiment.training.peer_timeout_seconds)
+        _set_allocator(job)
+        return job
+
+    loaded = startup.load(given, startup.run_files(given, defaults_will_do=True))
+    examination = Examination(loaded.experiment.training)
+    report = lambda: json.dumps(examination.as_json()) if given.json else examination.as_text()
+    try:
+        with loaded.placing_errors():
+            examination.run(start)
+    except StuckError:
+        print(report())  # By every process, since they may not have seen the same.
+        raise
+    _print_result(report())
+    if given.output and examination.measurements and cluster.is_leader():
+        examination.measurements.write(given.output)
+        logger.info("To plan by these speeds: paxlite plan --machine=%s ...", given.output)
+    return 0 if examination.ok else 1
 
 
 def import_model(given: FlagValues, model: str) -> int:
@@ -102,9 +131,10 @@ def report_runs(given: FlagValues, *folders: str) -> int:
     from paxlite.jobs import report
 
     runs = [report.Run.read(folder) for folder in folders]
-    report.draw(runs, given.output)
+    picture = given.output or "report.png"
+    report.draw(runs, picture)
     print("\n".join(run.summary() for run in runs))
-    logger.info("The picture is %s.", given.output)
+    logger.info("The picture is %s.", picture)
     return 0
 
 
@@ -142,6 +172,7 @@ BY_NAME: dict[str, Callable[..., int]] = {
     "config": print_config,
     "eval": evaluate,
     "plan": plan,
+    "doctor": doctor,
     "import": import_model,
     "export": export_model,
     "sample": sample,
@@ -149,6 +180,11 @@ BY_NAME: dict[str, Callable[..., int]] = {
     "tokenize": tokenize,
     "checkpoint_bench": bench_checkpoints,
 }
+
+
+def _set_allocator(job: Job) -> None:
+    if job.devices[0].platform == "cpu" and job.experiment.training.keep_freed_memory:
+        host.keep_freed_memory()
 
 
 def _print_result(text: str) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 from collections.abc import Sequence
 
@@ -14,11 +15,12 @@ usage: paxlite [COMMAND] --gin_file=FILE [FLAGS]     try: paxlite --gin_file=tin
 
 commands:
   train             train, or resume if the run folder has a checkpoint (the default)
-  config            print the resolved config as a gin file; touches no device
+  config            print the resolved config, with every macro; touches no device
   eval              score the run's newest checkpoint on EVAL_FILES
   plan              say whether a run fits, and how long a step will take
-                    [--search] [--topology=v5e:2x4] [--json] [--plot=FILE.png]
-                    [--device_memory=16GiB] [--host_memory=48GB]
+                    [--search] [--topology=h100:8] [--machine=machine.json] [--json]
+                    [--plot=FILE.png] [--device_memory=16GiB] [--host_memory=48GB]
+  doctor            check and measure this hardware  [--json] [--output=machine.json]
   import MODEL      print a gin file for a Hugging Face model, by name or folder
   export            write the newest checkpoint as a Hugging Face folder
                     --output_dir=DIR [--dtype=bfloat16]
@@ -42,8 +44,6 @@ flags:
   --coordinator_address=HOST:PORT --num_processes=N --process_id=I
                            the same, by hand; [--local_device_ids=0,1]
   --version, --help
-
-`paxlite config` lists every macro with its default.
 """
 
 _BY_HAND = ("coordinator_address", "num_processes", "process_id")
@@ -53,12 +53,13 @@ _GIN = ("gin_file", "gin_bindings", "gin_search_paths", "gin_import", "mesh_sele
 _CONFIG = (*_GIN, "job_log_dir")
 _RUN = (*_CONFIG, "checkpoint_step")
 _BENCH = ("parameters", "rounds", "min_step_seconds", "metrics_path", "node_attribute")
-_PLAN = ("search", "topology", "json", "plot", "device_memory", "host_memory")
+_PLAN = ("search", "topology", "json", "plot", "device_memory", "host_memory", "machine")
 OF_COMMAND = {
-    # `config` and `plan` can be put before any line that trains.
+    # `config`, `plan` and `doctor` can be put before any line that trains.
     "train": (*_RUN, *_CLUSTER),
     "config": (*_RUN, *_CLUSTER),
     "plan": (*_RUN, *_CLUSTER, *_PLAN),
+    "doctor": (*_RUN, *_CLUSTER, "json", "output"),
     "eval": (*_RUN, *_CLUSTER),
     "tokenize": _CONFIG,
     "checkpoint_bench": (*_CONFIG, *_CLUSTER, *_BENCH),
@@ -96,7 +97,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, flags.FlagValues, list[str]]:
         raise InputError(
             f"`paxlite {command}` needs {wanted or '--' + _NEEDED[command]}. See --help."
         )
-    _check_values(given)
+    _check_values(command, given)
     _check_cluster(given)
     return command, given, words
 
@@ -118,16 +119,23 @@ def _define() -> flags.FlagValues:
     flags.DEFINE_float("temperature", 0.8, "", 0, 1e6, flag_values=given)
     flags.DEFINE_list("local_device_ids", None, "", flag_values=given)
     flags.DEFINE_enum("dtype", None, ["float32", "bfloat16", "float16"], "", flag_values=given)
-    flags.DEFINE_string("output", "report.png", "", flag_values=given)
     for name in set(itertools.chain(*OF_COMMAND.values())) - set(given):
         flags.DEFINE_string(name, None, "", flag_values=given)
     return given
 
 
-def _check_values(given: flags.FlagValues) -> None:
+def _check_values(command: str, given: flags.FlagValues) -> None:
     if given.checkpoint_step is not None and not given.job_log_dir:
         raise InputError("--checkpoint_step needs the --job_log_dir of the run.")
-    for name in ("plot", "output"):
+    if command == "doctor" and given.output is not None:
+        folder = os.path.dirname(os.path.expanduser(given.output)) or "."
+        if not (
+            given.output.lower().endswith(".json") and ("://" in folder or os.path.isdir(folder))
+        ):
+            raise InputError(
+                f"--output is {given.output!r}. Give a .json file, in a folder that exists."
+            )
+    for name in ("plot", "output") if command != "doctor" else ():
         file = given[name].value
         if file is not None and not re.search(r"(?i).\.(png|svg|pdf)$", file):
             raise InputError(f"--{name} is {file!r}. Give a file ending in .png, .svg or .pdf.")

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import paxlite
 from paxlite.cli import flags
-from paxlite.errors import InputError, LostPeerError, RunError
+from paxlite.errors import InputError, RunError, StuckError
 
 
 class _StandardError(logging.Handler):
@@ -53,8 +53,8 @@ def run() -> None:
     try:
         status = main(sys.argv[1:])
     except Exception as error:
-        is_lost = isinstance(error, LostPeerError)
-        print(f"paxlite: {error}" if is_lost else traceback.format_exc(), file=sys.stderr)
+        is_stuck = isinstance(error, StuckError)
+        print(f"paxlite: {error}" if is_stuck else traceback.format_exc(), file=sys.stderr)
         _exit_now(1)  # Python's own exit would wait for the other processes, which may be dead.
     if cluster := sys.modules.get("paxlite.hardware.cluster"):
         cluster.leave()

@@ -19,6 +19,8 @@ from paxlite.storage import paths
 
 logger = logging.getLogger(__name__)
 
+_PATIENCE_SECONDS = 300  # For the other processes to start.
+
 
 def run_files(given: FlagValues, defaults_will_do: bool = False) -> list[str]:
     """The gin files; with none given, the config that the run folder holds."""
@@ -61,19 +63,26 @@ def job(
 ) -> Iterator[Job]:
     """Reads the config, joins the other processes, and starts the devices."""
     loaded = load(given, files, bindings)
+    with loaded.placing_errors(), device_errors():
+        yield started(given, loaded, _PATIENCE_SECONDS, takes_steps)
+
+
+def started(
+    given: FlagValues, loaded: config.Config, patience_seconds: int, takes_steps: bool = True
+) -> Job:
+    """Joins the other processes, if they all come in time, and starts the devices."""
     if flags.is_distributed(given):
         ids = given.local_device_ids and list(map(int, given.local_device_ids))
         by_hand = given.coordinator_address, given.num_processes, given.process_id
         timeout = loaded.experiment.training.peer_timeout_seconds
-        cluster.join(*by_hand, ids, timeout)
+        cluster.join(*by_hand, ids, timeout, patience_seconds)
         if not cluster.is_leader():
             logging.getLogger("paxlite").setLevel(logging.ERROR)
         _check_all_agree(f"{loaded.text}--checkpoint_step = {given.checkpoint_step}")
-    with loaded.placing_errors(), device_errors():
-        devices = backend.devices_for(loaded.experiment)
-        if takes_steps:
-            loaded.check(len(devices))
-        yield Job(loaded.experiment, loaded.text, devices, given.job_log_dir, given.checkpoint_step)
+    devices = backend.devices_for(loaded.experiment)
+    if takes_steps:
+        loaded.check(len(devices))
+    return Job(loaded.experiment, loaded.text, devices, given.job_log_dir, given.checkpoint_step)
 
 
 @contextlib.contextmanager

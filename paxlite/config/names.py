@@ -23,7 +23,12 @@ from paxlite.errors import InputError, blamed_on_input, suggestion
 from paxlite.experiment import Checkpointing, Experiment, Training
 from paxlite.hardware.mesh import MeshSpec
 from paxlite.layers.blockwise import BlockwiseAttention
-from paxlite.layers.kernels import CudnnAttention, PlatformAttention, SplashAttention
+from paxlite.layers.kernels import (
+    CudnnAttention,
+    MosaicGpuAttention,
+    PlatformAttention,
+    SplashAttention,
+)
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.positions import LearnedPositions, RotaryScaling
 from paxlite.optimizer import Optimizer, WarmupCosine
@@ -34,7 +39,7 @@ from paxlite.stages.pipelining import Pipelining
 _OURS: tuple[Any, ...] = (
     *(Experiment, LanguageModel, Pipelining, MeshSpec, Data, Optimizer, Training, Checkpointing),
     *(getattr(layers, name) for name in layers.__all__),
-    *(BlockwiseAttention, CudnnAttention, PlatformAttention, SplashAttention),
+    *(BlockwiseAttention, CudnnAttention, MosaicGpuAttention, PlatformAttention, SplashAttention),
     *(LearnedPositions, PolicySpec, RandomTokens, RotaryScaling, WarmupCosine),
     *(PraxisCosine, praxis_adam, folder_split, python_library),
 )

@@ -19,6 +19,7 @@ from paxlite.data import encoding, readers, shards, token_files
 from paxlite.data.shards import Shard
 from paxlite.data.tokenizers import Tokenizer
 from paxlite.errors import InputError
+from paxlite.hardware import host
 
 Advance = Callable[[int], None]  # Is told of each further stretch of the files that is done.
 
@@ -36,7 +37,7 @@ class Cache:
 
     def build(self, files: Sequence[Path], advance: Advance) -> None:
         """Makes the files' shards. Processes that share the cache share out the files."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        cores = host.cores()
         failed = threading.Event()
 
         def report(size: int) -> None:
@@ -47,7 +48,7 @@ class Cache:
         with ThreadPoolExecutor(cores) as encoders, ThreadPoolExecutor(cores) as builders:
             # First the files that no other process is working on, and then a wait for the rest.
             for wait in (False, True):
-                build = functools.partial(self._build, encoders, cores or 1, report, wait)
+                build = functools.partial(self._build, encoders, cores, report, wait)
                 try:
                     done = list(builders.map(build, files))
                 except BaseException:

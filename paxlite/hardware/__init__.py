@@ -1,1 +1,1 @@
-"""The machines: their `accelerators`, the `cluster` of processes, the `mesh`, and `sharding`."""
+"""The machines: their accelerators, the cluster of processes, the mesh, and sharding on it."""

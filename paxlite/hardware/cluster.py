@@ -1,10 +1,10 @@
 """The processes of a run: how they join, agree and leave. One process is a cluster too."""
 
 import collections
+import functools
 import ipaddress
 import itertools
 import json
-import socket
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ import jax
 from jax._src.distributed import global_state
 
 from paxlite.errors import InputError, LostPeerError, RunError, gist
+from paxlite.hardware import deadline
 
 T = TypeVar("T")
 
@@ -28,27 +29,32 @@ def join(
     process_id: int | None,
     local_device_ids: list[int] | None,
     peer_timeout_seconds: int,
+    patience_seconds: int,
 ) -> None:
-    """With no coordinator's `address`, JAX asks Slurm, Open MPI or the pod."""
+    """Waits `patience_seconds` for the rest. With no `address`, JAX asks Slurm, MPI or the pod."""
     # JAX's own handler would take SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
+    initialize = functools.partial(
+        jax.distributed.initialize,
+        *(address, num_processes, process_id, local_device_ids),
+        cluster_detection_method=None if process_id is None else "deactivate",
+        coordinator_bind_address=address if address and _is_loopback(address) else None,
+        heartbeat_timeout_seconds=peer_timeout_seconds,
+        shutdown_timeout_seconds=peer_timeout_seconds,
+        initialization_timeout=patience_seconds + 60,  # At its own limit, JAX aborts the process.
+    )
+    late = (
+        f"not all {f'{num_processes} ' if num_processes else ''}processes came to "
+        f"{address or 'the coordinator'} within {patience_seconds} seconds. See that each has "
+        "started, with a --process_id of its own, and can reach that port of process 0."
+    )
     try:
-        jax.distributed.initialize(
-            address,
-            num_processes,
-            process_id,
-            local_device_ids,
-            cluster_detection_method=None if process_id is None else "deactivate",
-            coordinator_bind_address=address if address and _is_loopback(address) else None,
-            heartbeat_timeout_seconds=peer_timeout_seconds,
-            shutdown_timeout_seconds=peer_timeout_seconds,
-        )
+        deadline.within(patience_seconds, initialize, late)
     except ValueError as error:
         raise InputError(
             f"JAX found no Slurm job, Open MPI job or TPU pod ({error}) "
             "Give --coordinator_address, --num_processes and --process_id."
         ) from error
-    _open_transfers()
 
 
 def leave() -> None:
@@ -64,6 +70,10 @@ def rank() -> int:
     return global_state.process_id
 
 
+def coordinator_host() -> str:
+    return _host_of(str(global_state.coordinator_address))
+
+
 def is_leader() -> bool:
     return rank() == 0
 
@@ -74,6 +84,15 @@ def gather(value: T | None, channel: str = "main") -> dict[int, T]:
     It goes between the hosts, so it waits for no device. Every process must make the same calls on
     a channel, in the same order: give each thread its own.
     """
+    return _exchange(value, channel, reads=True)
+
+
+def gather_on_leader(value: T | None, channel: str = "main") -> dict[int, T]:
+    """As `gather`, for large values. Only process 0 fetches them; the others are given none."""
+    return _exchange(value, channel, reads=is_leader())
+
+
+def _exchange(value: T | None, channel: str, reads: bool) -> dict[int, T]:
     if size() == 1:
         return {} if value is None else {0: value}
     client: Any = global_state.client
@@ -85,7 +104,7 @@ def gather(value: T | None, channel: str = "main") -> dict[int, T]:
         client.wait_at_barrier(f"paxlite/{channel}", _FOREVER_MS)
         if is_leader():  # Whoever has reached this barrier has read the round before.
             client.key_value_delete(folder(this_round - 1))
-        found = client.key_value_dir_get(folder(this_round))
+        found = client.key_value_dir_get(folder(this_round)) if reads else []
     except jax.errors.JaxRuntimeError as error:
         raise LostPeerError(gist(error)) from error
     return dict(sorted((int(key.rpartition("/")[2]), json.loads(text)) for key, text in found))
@@ -110,26 +129,13 @@ def on_leader(function: Callable[[], T], channel: str = "main") -> T:
     return gather(result, channel)[0][0]
 
 
+def _host_of(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
+
+
 def _is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
+    host = _host_of(address)
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def _open_transfers() -> None:
-    """Lets `device_put` cross hosts that have no faster link: CPUs, or separate TPU slices."""
-    if jax.config.values["jax_cross_host_transfer_socket_address"]:
-        return
-    host, _, port = str(global_state.coordinator_address).rpartition(":")
-    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)
-    family, *_, coordinator = min(found)  # IPv4 first.
-    with socket.socket(family, socket.SOCK_DGRAM) as route, socket.socket(family) as free:
-        route.connect(coordinator)  # This sends nothing. It picks the interface.
-        free.bind((route.getsockname()[0], 0))
-        own_host, own_port = free.getsockname()[:2]
-    own_host = f"[{own_host}]" if family == socket.AF_INET6 else own_host
-    # The first needs a real port: with port 0, a transfer hangs without a word.
-    jax.config.update("jax_cross_host_transfer_socket_address", f"{own_host}:{own_port}")
-    jax.config.update("jax_cross_host_transport_addresses", f"{own_host}:0")

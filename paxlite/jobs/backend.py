@@ -1,6 +1,7 @@
 """Starts JAX, and picks the devices of a run."""
 
 import contextlib
+import importlib.util
 import logging
 import math
 import os
@@ -12,7 +13,7 @@ from jax.sharding import Mesh
 
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
-from paxlite.hardware import cluster
+from paxlite.hardware import cluster, compiler_options, transfers
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,10 @@ logger = logging.getLogger(__name__)
 def devices_for(experiment: Experiment) -> list[Any]:
     """All the accelerators, or where there are none, as many CPU devices as the mesh needs."""
     _cache_programs(experiment)
+    # Otherwise the calling thread launches a GPU's kernels, so stages in one process take turns.
+    os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
+    if cluster.size() > 1:
+        transfers.open_sockets(_spans_tpu_slices(experiment))
     # Each process needs a device, so with several, a -1 in the mesh may come to more than 1.
     wanted = experiment.mesh.num_devices or experiment.mesh_shape().total.size
     wanted = math.lcm(wanted, cluster.size())
@@ -34,9 +39,17 @@ def devices_for(experiment: Experiment) -> list[Any]:
             )
         devices = devices[:wanted]
     experiment.mesh.check_hardware(devices)
+    compiler_options.check(experiment.compiler_options, jax.local_devices()[0])
     if devices[0].platform == "cpu":
         logger.info("No accelerator: running on %d CPU device%s.", wanted, "s" * (wanted > 1))
     return devices
+
+
+def _spans_tpu_slices(experiment: Experiment) -> bool:
+    """Whether stages lie on separate slices. JAX must be told before it can be asked."""
+    platforms = jax.config.values["jax_platforms"] or "tpu"
+    is_tpu = platforms.startswith("tpu") and importlib.util.find_spec("libtpu") is not None
+    return is_tpu and experiment.mesh_shape().dcn.stage > 1
 
 
 def use_no_accelerator() -> None:

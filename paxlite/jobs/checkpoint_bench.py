@@ -7,14 +7,12 @@ import io
 import logging
 import math
 import os
-import shutil
 import socket
 import statistics
 import time
 import uuid
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -73,7 +71,7 @@ def run(job: Job, options: Options) -> str:
     units, shapes = job.executor.units, job.train_step.shapes
     weights = job.experiment.model.num_parameters
     logger.info("Saving %s parameters and their optimizer's state in %s.", f"{weights:,}", folder)
-    state = pieces.copy_to_devices(units, shapes, _fill_with_noise)
+    state = pieces.copy_to_devices(units, shapes, fill_with_noise)
     only_the_last = Checkpointing(every_n_steps=1, keep=1, keep_every_n_steps=None, init_from=None)
     store = Store(folder, only_the_last, check_lock=lambda: None)
     model = identity.describe(job.experiment.model)
@@ -111,7 +109,7 @@ def run(job: Job, options: Options) -> str:
     return _summary(list(cluster.gather(rows).values()), folder)
 
 
-def _fill_with_noise(wanted: list[pieces.Piece], holders: int) -> None:
+def fill_with_noise(wanted: list[pieces.Piece], holders: int) -> None:
     for path, _, index, data in wanted:
         # Seeded by the place, so that every process makes the same copy of a replicated shard.
         random = np.random.default_rng(zlib.crc32(repr((path, index)).encode()))
@@ -136,10 +134,8 @@ def _check_room(job: Job, folder: epath.Path, processes_on_host: int) -> None:
     needs.append(
         ("this host's memory, with the copy that is saved", on_host * processes_on_host, free)
     )
-    if not paths.is_remote(folder):
-        existing = next(path for path in Path(folder).parents if path.exists())
-        where = f"the disk of {existing}, for two checkpoints"
-        needs.append((where, 2 * total, shutil.disk_usage(existing).free))
+    if (on_disk := paths.free_bytes(folder)) is not None:
+        needs.append((f"the disk of {folder}, for two checkpoints", 2 * total, on_disk))
     if lacking := [need for need in needs if need[1] > need[2]]:
         figures = (
             f"{a / 1e9:,.1f} GB of {where}, of {b / 1e9:,.1f} GB free" for where, a, b in lacking

@@ -10,7 +10,7 @@ import numpy as np
 
 from paxlite.data.dataset import Rows
 from paxlite.hardware import cluster
-from paxlite.jobs import weights
+from paxlite.jobs import preflight, weights
 from paxlite.jobs.job import Job
 from paxlite.stages.executor import ByUnit
 
@@ -41,6 +41,7 @@ def evaluate_checkpoint(job: Job) -> dict[str, Any]:
     """Scores the run's newest checkpoint, or with none, `INIT_FROM`. It writes nothing."""
     rows = job.held_out_rows()
     step, loaded = weights.newest(job)
+    preflight.run(job)
     result = score(job, loaded, rows)
     assert result
     perplexity = math.exp(result.loss) if result.loss < math.log(sys.float_info.max) else None

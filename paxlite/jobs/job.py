@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jax.sharding import AbstractDevice
 
 from paxlite.data.dataset import Dataset, Rows
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.hardware import cluster, mesh
+from paxlite.hardware.compiler_options import Options, for_platform
 from paxlite.jobs import backend
+from paxlite.layers.language_model import LanguageModel
 from paxlite.stages.executor import Executor
+from paxlite.stages.pipelining import Pipelining
 from paxlite.train_step import TrainStep
 
 
@@ -32,15 +36,36 @@ class Job:
     def batch_size(self) -> int:
         return self.experiment.data.rows_per_step(self.grid.size)
 
+    @property
+    def local_device(self) -> Any:
+        """This process's first."""
+        return next(device for device in self.devices if device.process_index == cluster.rank())
+
+    @property
+    def abstract_device(self) -> AbstractDevice:
+        """What a kernel is chosen by."""
+        return mesh.mesh_of(self.grid[:1]).abstract_mesh.abstract_device
+
+    @property
+    def compiler_options(self) -> Options:
+        return for_platform(self.devices[0].platform, self.experiment.compiler_options)
+
     @functools.cached_property
     def executor(self) -> Executor:
-        executor = Executor(self.experiment.model, self.experiment.pipelining, self.grid)
+        model, settings = self.experiment.model, self.experiment.pipelining
+        executor = Executor(model, settings, self.grid, self.compiler_options)
         backend.avoid_cached_collectives(executor.meshes)
         return executor
 
     @functools.cached_property
     def train_step(self) -> TrainStep:
         return TrainStep(self.executor, self.experiment.optimizer, self.experiment.training.seed)
+
+    def resized(self, model: LanguageModel, pipelining: Pipelining, rows: int) -> "Job":
+        """Another model and batch on the same devices, with the same optimizer."""
+        data = dataclasses.replace(self.experiment.data, batch_size=rows, percore_batch_size=None)
+        other = dataclasses.replace(self.experiment, model=model, pipelining=pipelining, data=data)
+        return dataclasses.replace(self, experiment=other)
 
     def training_rows(self) -> Rows:
         seed = self.experiment.training.seed

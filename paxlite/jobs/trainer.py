@@ -9,7 +9,7 @@ from paxlite.checkpoints.manifest import Manifest
 from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.checkpoints.store import Store, steps_in
 from paxlite.hardware import accelerators, cluster
-from paxlite.jobs import evaluation, weights
+from paxlite.jobs import evaluation, preflight, weights
 from paxlite.jobs.job import Job
 from paxlite.run import display
 from paxlite.run.clock import Clock
@@ -61,6 +61,7 @@ class Trainer:
                 cleanup.callback(self.metrics.close)
             cleanup.callback(self.store.wait)  # After a crash too: that checkpoint is a good one.
 
+            preflight.run(self.job)
             if self.step > cluster.on_leader(lambda: self.metrics.last_evaluated):
                 self._evaluate_if_due()  # The last attempt stopped in the middle of it.
             if self.stop.reason:

@@ -7,10 +7,11 @@ row, and `t` and `s` are the query and key positions within a block.
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from paxlite.errors import Count
@@ -18,9 +19,15 @@ from paxlite.policy import CONTEXT_STATISTICS
 
 _MASKED = -1e30  # Finite, so that a tile that is all masked makes no NaN.
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+_traced_once = functools.partial(jax.jit, static_argnums=(0, 1))  # For each shape, not each layer.
 
-Tile = tuple[jax.Array, jax.Array]  # The index of a block of queries and of a block of keys.
 Arrays = tuple[jax.Array, ...]
+
+
+class Tile(NamedTuple):
+    queries: jax.Array  # The index of a block.
+    keys: jax.Array
+    visible_Bts: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +35,8 @@ class BlockwiseAttention:
     """The attention kernel that runs on any backend."""
 
     block_size: Count = 128
+
+    name = "blockwise"
 
     def __call__(
         self,
@@ -55,37 +64,42 @@ def _attend(
     return _forward(size, window, q, k, v, segments)[0]
 
 
-def _forward(
+def _forward(size: int, window: int, *inputs: jax.Array) -> tuple[jax.Array, Arrays]:
+    context_BTNH, log_total = _context_and_log_total(size, window, *inputs)
+    # Both are named here: a policy that kept only the first would still run attention again.
+    context_BTNH = checkpoint_name(context_BTNH, "context")
+    return context_BTNH, (*inputs, context_BTNH, checkpoint_name(log_total, CONTEXT_STATISTICS))
+
+
+@_traced_once
+def _context_and_log_total(
     size: int,
     window: int,
     q_BTNH: jax.Array,
     k_BTKH: jax.Array,
     v_BTKH: jax.Array,
     segments_BT: jax.Array,
-) -> tuple[jax.Array, Arrays]:
+) -> tuple[jax.Array, jax.Array]:
     q, k, v = (_to_blocks(x, size, k_BTKH.shape[2]) for x in (q_BTNH, k_BTKH, v_BTKH))
 
-    def add_tile(running: Arrays, tile: Tile) -> tuple[Arrays, None]:
-        i, j = tile
+    def add_tile(running: Arrays, tile: Tile) -> Arrays:
+        i, j, visible_Bts = tile
         peak, total, context = (x[i] for x in running)
-        logits = _logits(q[i], k[j], segments_BT, tile, window)
+        logits = _logits(q[i], k[j], visible_Bts)
         new_peak = jnp.maximum(peak, logits.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
         total = decay * total + weights.sum(axis=-1, keepdims=True)
         context = decay * context + _einsum("bkts,bksh->bkth", weights.astype(v.dtype), v[j])
         updated = zip(running, (new_peak, total, context), strict=True)
-        return tuple(x.at[i].set(block) for x, block in updated), None
+        return tuple(x.at[i].set(block) for x, block in updated)
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start: Arrays = (zeros + _MASKED, zeros, jnp.zeros(q.shape, jnp.float32))
-    (peak, total, context), _ = jax.lax.scan(add_tile, start, _tiles(len(q), size, window))
-
-    # Both are named here: a policy that kept only the first would still run attention again.
-    context_BTNH = checkpoint_name(_from_blocks(context / total, size, q_BTNH), "context")
-    log_total = checkpoint_name((peak + jnp.log(total))[..., 0], CONTEXT_STATISTICS)
-    return context_BTNH, (q_BTNH, k_BTKH, v_BTKH, segments_BT, context_BTNH, log_total)
+    peak, total, context = _over_tiles(add_tile, start, segments_BT, size, window, after=q)
+    return _from_blocks(context / total, size, q_BTNH), (peak + jnp.log(total))[..., 0]
 
 
+@_traced_once
 def _backward(
     size: int, window: int, residuals: Arrays, d_context_BTNH: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array, None]:
@@ -98,9 +112,9 @@ def _backward(
     # The gradients by k and v are summed transposed, so that no product has to transpose a tile.
     q_mT, d_context_mT = q.mT, d_context.mT
 
-    def add_tile(gradients: Arrays, tile: Tile) -> tuple[Arrays, None]:
-        (dq, dk, dv), (i, j) = gradients, tile
-        logits = _logits(q[i], k[j], segments_BT, tile, window)
+    def add_tile(gradients: Arrays, tile: Tile) -> Arrays:
+        (dq, dk, dv), (i, j, visible_Bts) = gradients, tile
+        logits = _logits(q[i], k[j], visible_Bts)
         weights = jnp.exp(logits - log_total[i][..., None])
         d_weights = _einsum("bkth,bksh->bkts", d_context[i], v[j])
         d_logits = (weights * (d_weights - mean_d_weight[i]) * q.shape[-1] ** -0.5).astype(q.dtype)
@@ -108,10 +122,10 @@ def _backward(
             dq.at[i].add(_einsum("bkts,bksh->bkth", d_logits, k[j])),
             dk.at[j].add(_einsum("bkht,bkts->bkhs", q_mT[i], d_logits)),
             dv.at[j].add(_einsum("bkht,bkts->bkhs", d_context_mT[i], weights.astype(v.dtype))),
-        ), None
+        )
 
     zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k.mT, v.mT))
-    (dq, dk, dv), _ = jax.lax.scan(add_tile, zeros, _tiles(len(q), size, window))
+    dq, dk, dv = _over_tiles(add_tile, zeros, segments_BT, size, window, after=d_context)
     return (
         _from_blocks(dq, size, q_BTNH),
         _from_blocks(dk.mT, size, k_BTKH),
@@ -123,23 +137,42 @@ def _backward(
 _attend.defvjp(_forward, _backward)
 
 
-def _tiles(blocks: int, size: int, window: int) -> Tile:
-    """Every tile on or below the diagonal that the window reaches, row by row."""
-    queries, keys = np.tril_indices(blocks)
-    reached = (queries - keys - 1) * size + 1 < window
-    return jnp.asarray(queries[reached]), jnp.asarray(keys[reached])
+def _over_tiles(
+    add_tile: Callable[[Arrays, Tile], Arrays],
+    sums: Arrays,
+    segments_BT: jax.Array,
+    size: int,
+    window: int,
+    after: jax.Array,
+) -> Arrays:
+    """Adds every tile on or below the diagonal that the window reaches, row by row.
 
-
-def _logits(
-    q_BKtH: jax.Array, k_BKsH: jax.Array, segments_BT: jax.Array, tile: Tile, window: int
-) -> jax.Array:
-    """One tile's masked logits. Along `t` lie the queries of all G heads that share these keys."""
-    (i, j), size = tile, k_BKsH.shape[2]
+    The masks are the same for every layer, so JAX would lift them out of a scan over the layers,
+    and keep all of them at once. Counting the tiles from a start that waits for `after`, one of
+    this layer's own arrays, leaves nothing in the loop that it can lift.
+    """
     segments_Bns = segments_BT.reshape(len(segments_BT), -1, size)
+    reach = (window + size - 2) // size  # How many earlier blocks a block's first query can see.
+    count = sum(1 + min(i, reach) for i in range(segments_Bns.shape[1]))
     offsets = jnp.arange(size)
-    distance = (i * size + offsets)[:, None] - (j * size + offsets)
-    is_near = (distance >= 0) & (distance < window)
-    visible_Bts = is_near & (segments_Bns[:, i, :, None] == segments_Bns[:, j, None, :])
+
+    def step(carry: tuple[Arrays, Arrays], _: None) -> tuple[tuple[Arrays, Arrays], None]:
+        sums, (i, j) = carry
+        distance = (i * size + offsets)[:, None] - (j * size + offsets)
+        is_near = (distance >= 0) & (distance < window)
+        visible_Bts = is_near & (segments_Bns[:, i, :, None] == segments_Bns[:, j, None, :])
+        ends_row = j == i
+        following = i + ends_row, jnp.where(ends_row, jnp.maximum(0, i + 1 - reach), j + 1)
+        return (add_tile(sums, Tile(i, j, visible_Bts)), following), None
+
+    zero, _ = jax.lax.optimization_barrier((jnp.int32(0), after))
+    start: tuple[Arrays, Arrays] = sums, (zero, zero)
+    return jax.lax.scan(step, start, length=count)[0][0]
+
+
+def _logits(q_BKtH: jax.Array, k_BKsH: jax.Array, visible_Bts: jax.Array) -> jax.Array:
+    """One tile's masked logits. Along `t` lie the queries of all G heads that share these keys."""
+    size = k_BKsH.shape[2]
     visible_Bts = jnp.tile(visible_Bts, (1, q_BKtH.shape[2] // size, 1))
     logits = _einsum("bkth,bksh->bkts", q_BKtH, k_BKsH) * q_BKtH.shape[-1] ** -0.5
     return jnp.where(visible_Bts[:, None], logits, _MASKED)

@@ -19,6 +19,7 @@ from paxlite.errors import Count, InputError, Positive, SmallCount
 from paxlite.layers import stack
 from paxlite.layers.attention import Attention
 from paxlite.layers.embedding import TABLE, Embedding, Head
+from paxlite.layers.kernels import Kernel, Problem
 from paxlite.layers.repeat import Repeat
 from paxlite.layers.stack import ROW_STREAM, Call, Weights
 from paxlite.policy import Policy
@@ -136,8 +137,29 @@ class LanguageModel:
             shapes_of(lambda key: self.init_layer(key, 0))
         return tuple(seen)
 
+    @functools.cached_property
+    def attention(self) -> tuple[tuple[Kernel, Problem], ...]:
+        """What each of one layer's `Attention` modules asks of its kernel."""
+        asked = []
+        for part, shape in self.parts:
+            if isinstance(part, Attention):
+                heads = part.head_shape(shape[-1])
+                asked.append((part.kernel, Problem(shape[1], *heads, self.dtype, part.window)))
+        return tuple(asked)
+
     def checkpoint_names(self, training: bool) -> frozenset[str]:
         """The names that a policy can go by in the block."""
+        return self._training_names if training else self._evaluation_names
+
+    @functools.cached_property
+    def _training_names(self) -> frozenset[str]:
+        return self._trace_names(training=True)
+
+    @functools.cached_property
+    def _evaluation_names(self) -> frozenset[str]:
+        return self._trace_names(training=False)
+
+    def _trace_names(self, training: bool) -> frozenset[str]:
         names = []
 
         def trace(key: jax.Array) -> None:
@@ -164,11 +186,27 @@ class LanguageModel:
         return flops
 
     @functools.cached_property
-    def pass_flops(self) -> Callable[[Policy], tuple[float, float, float]]:
+    def layer_values(self) -> int:
+        """How many numbers one layer's products give for a token. Its other work goes over them."""
+        matrices = (w for w in jax.tree.leaves(self.layer_shapes) if w.ndim >= 2)
+        return sum(w.shape[-1] for w in matrices) or self.model_dims
+
+    def pass_flops(self, policy: Policy) -> tuple[float, float, float]:
         """What a layer really computes for a token under a policy, in F, in B and in W."""
+        forward, backward = self._traced_flops(policy)[0]
+        weights = min(self.matrix_flops, backward)
+        return max(1, forward), backward - weights, weights
+
+    def attention_flops(self, policy: Policy) -> tuple[float, float]:
+        """The part of F's and of B's that is between activations, row by row and head by head."""
+        return self._traced_flops(policy)[1] if self.attention else (0, 0)
+
+    @functools.cached_property
+    def _traced_flops(self) -> Callable[[Policy], list[tuple[float, float]]]:
+        """A token's FLOPs forward and backward: in all products, and in the batched ones."""
 
         @functools.cache
-        def count(policy: Policy) -> tuple[float, float, float]:
+        def count(policy: Policy) -> list[tuple[float, float]]:
             def both_passes(weights: Weights) -> Any:
                 call = self.call(self._blank_row(), key=jax.random.key(0))
                 layer = Repeat(self.block, 1, policy, scan=False)
@@ -178,9 +216,12 @@ class LanguageModel:
 
             traced = jax.make_jaxpr(both_passes)(nn.meta.unbox(self.layer_shapes)).jaxpr
             first, _ = dce_jaxpr(traced, [i == 0 for i in range(len(traced.outvars))])
-            forward, both = (jaxprs.product_flops(j) / self.max_seq_len for j in (first, traced))
-            weights = min(self.matrix_flops, both - forward)
-            return max(1, forward), both - forward - weights, weights
+            counts = []
+            for batched_only in (False, True):
+                forward = jaxprs.product_flops(first, batched_only) / self.max_seq_len
+                both = jaxprs.product_flops(traced, batched_only) / self.max_seq_len
+                counts.append((forward, both - forward))
+            return counts
 
         return count
 

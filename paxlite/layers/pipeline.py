@@ -71,9 +71,10 @@ class Pipeline(Stack):
     @nn.nowrap
     def _stage_call(self, call: Call, stage: int | jax.Array, microbatch: jax.Array) -> Call:
         """What `stage` is given when it works on `microbatch`."""
-        in_scan = call.in_scan or self.may_scan(call)
+        scans = self.may_scan(call)
+        in_scan, fills_scan = call.in_scan or scans, scans and not self._stages_differ
         call = call.microbatch(microbatch, self.num_microbatches).skip(stage * depth(self.body))
-        return dataclasses.replace(call, in_scan=in_scan, in_pipeline=True)
+        return dataclasses.replace(call, in_scan=in_scan, fills_scan=fills_scan, in_pipeline=True)
 
     @nn.nowrap
     def _stage_by_stage(self, weights: Weights, x_M: jax.Array, call: Call) -> jax.Array:

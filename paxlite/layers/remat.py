@@ -21,7 +21,7 @@ from paxlite.policy import (
 Layer = Callable[[Any, jax.Array], jax.Array]  # From weights and x.
 
 
-def checkpoint(layer: Layer, policy: Policy, in_scan: bool) -> Layer:
+def checkpoint(layer: Layer, policy: Policy, fills_scan: bool) -> Layer:
     """`layer`, keeping for its backward pass only its input and what `policy` allows."""
     if policy is CheckpointPolicy.SAVE_EVERYTHING:
         return layer
@@ -29,8 +29,9 @@ def checkpoint(layer: Layer, policy: Policy, in_scan: bool) -> Layer:
     def with_named_input(weights: Any, x: jax.Array) -> jax.Array:
         return layer(weights, checkpoint_name(x, LAYER_INPUT))
 
-    # A scan already keeps XLA from merging the recomputation with the forward pass.
-    return jax.checkpoint(with_named_input, policy=_jax_policy(policy), prevent_cse=not in_scan)
+    # Left to itself, XLA merges the recomputation with the forward pass, or does that of several
+    # layers at once, and holds all their values. A scan of this layer alone already prevents both.
+    return jax.checkpoint(with_named_input, policy=_jax_policy(policy), prevent_cse=not fills_scan)
 
 
 def _jax_policy(policy: Policy) -> Callable[..., Any]:

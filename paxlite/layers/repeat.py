@@ -1,10 +1,13 @@
 """`Repeat`: a body applied several times in sequence, each time with its own weights."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from paxlite.errors import SmallCount
 from paxlite.layers.stack import Call, Stack, Weights, depth, run, take
@@ -45,14 +48,37 @@ class Repeat(Stack):
     def run_bodies(self, weights: Weights, x: jax.Array, call: Call) -> jax.Array:
         stride = depth(self.body)
         if not (self.scan and self.may_scan(call)):
+            call = dataclasses.replace(call, fills_scan=call.fills_scan and self.num_repeats == 1)
             for i in range(self.num_repeats):
-                x = run(self.body, take(weights, i), x, call.skip(i * stride))
+                own = take(weights, i)
+                if call.in_scan:
+                    own, x = _with_gradients_together((own, x))
+                x = run(self.body, own, x, call.skip(i * stride))
             return x
 
-        call = dataclasses.replace(call, in_scan=True)
+        call = dataclasses.replace(call, in_scan=True, fills_scan=True)
 
         def step(x: jax.Array, repeat: tuple[Weights, jax.Array]) -> tuple[jax.Array, None]:
             weights, i = repeat
             return run(self.body, weights, x, call.skip(i * stride)), None
 
         return jax.lax.scan(step, x, (weights, jnp.arange(self.num_repeats)))[0]
+
+
+@jax.custom_jvp
+def _with_gradients_together(arrays: Any) -> Any:
+    """`arrays`. In the backward pass, none of their gradients is used until all are there.
+
+    In a scan's body, XLA would leave every unrolled layer's weight gradients to the end, and keep
+    each layer's activations for them.
+    """
+    return arrays
+
+
+@functools.partial(_with_gradients_together.defjvp, symbolic_zeros=True)
+def _tangents_together(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    """JAX transposes a barrier to a barrier, but only one that has no constant among its arrays."""
+    leaves, tree = jax.tree.flatten(tangents[0])
+    varying = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
+    tied = jax.lax.optimization_barrier(varying)
+    return primals[0], tree.unflatten([tied.get(i, leaf) for i, leaf in enumerate(leaves)])

@@ -37,6 +37,7 @@ class Call:
     layer: int | jax.Array = 0  # The global index of the next layer to run.
     policy: Policy = CheckpointPolicy.SAVE_EVERYTHING
     in_scan: bool = False
+    fills_scan: bool = False  # Whether what runs next is all that the innermost scan's body holds.
     in_pipeline: bool = False
 
     def skip(self, layers: int | jax.Array) -> "Call":
@@ -140,7 +141,7 @@ def run(module: nn.Module, weights: Weights, x: jax.Array, call: Call) -> jax.Ar
     if is_one_stage and call.policy is CheckpointPolicy.SAVE_ITERATION_INPUT:
         inner = call.under(CheckpointPolicy.SAVE_EVERYTHING)
         stage = remat.checkpoint(
-            lambda weights, x: module.run_bodies(weights, x, inner), call.policy, call.in_scan
+            lambda weights, x: module.run_bodies(weights, x, inner), call.policy, call.fills_scan
         )
         return stage(weights, x)
     return module.run_bodies(weights, x, call)
@@ -184,7 +185,7 @@ def _init_layer(block: nn.Module, key: jax.Array, x: jax.Array, call: Call) -> W
 
 def _run_layer(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> jax.Array:
     layer = lambda weights, x: _apply_block(block, weights, x, call)
-    return remat.checkpoint(layer, call.policy, call.in_scan)(weights, x)
+    return remat.checkpoint(layer, call.policy, call.fills_scan)(weights, x)
 
 
 def _apply_block(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> jax.Array:

@@ -1,47 +1,26 @@
-"""Compiles a step's programs for a TPU that is not there, and reads what they take."""
+"""Compiles a step's programs for accelerators that are not there, and reads what they take."""
 
-import importlib.util
+import contextlib
 import math
-import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.experimental import topologies
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from paxlite.errors import InputError, RunError, gist
 from paxlite.experiment import Experiment
 from paxlite.hardware import mesh
+from paxlite.hardware.compiler_options import Options, for_platform
 from paxlite.planner.footprints import Key
 from paxlite.planner.machine import Machine
+from paxlite.planner.topologies import Topology
 from paxlite.stages.executor import Executor
 from paxlite.stages.rehearsal import Compilation
 from paxlite.stages.runtime import OutOfMemoryError, Program
 from paxlite.train_step import TrainStep
-
-
-def devices(topology: str, slices: int) -> list[Any]:
-    """Devices to compile for. Nothing can run on them."""
-    if not importlib.util.find_spec("libtpu"):
-        raise InputError(
-            '--topology needs the TPU compiler. In paxlite\'s folder, run pip install ".[tpu]".'
-        )
-    # Without the first, the library would ask a cloud's metadata server about this machine.
-    os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost")
-    os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-8", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
-    os.environ.setdefault("TPU_LOG_DIR", "disabled")
-    options: dict[str, Any] = {"num_slices": slices}
-    if topology.endswith(":1x1"):  # Smaller than a host.
-        options["chips_per_host_bounds"] = (1, 1, 1)
-    if topology.startswith(("v4", "v5p")):  # As on a real one, a chip's two cores are one device.
-        options["chip_config_name"] = "megacore"
-    try:
-        return topologies.get_topology_desc(topology, "tpu", **options).devices
-    except RuntimeError as error:
-        reason = gist(error)
-        raise InputError(
-            f"the TPU compiler has no --topology={topology} ({reason}). Give a slice's generation "
-            "and shape, such as v5e:2x4 or v5p:4x4x4."
-        ) from error
 
 
 class _EachKindOnce(Compilation):
@@ -61,26 +40,32 @@ class _EachKindOnce(Compilation):
         return self._alike[key]
 
 
+def compiled(
+    experiment: Experiment, machine: Machine, topology: Topology, devices: list[Any]
+) -> Compilation:
+    """Every program of a step. `executables` gives them, and raises if one is refused."""
+    grid = mesh.arrange(machine.mesh, devices)
+    uses_cudnn = any(choice.name == "cudnn" for choice in machine.kernels(experiment.model))
+    options = {**for_platform(devices[0].platform, experiment.compiler_options)}
+    options |= topology.options(uses_cudnn)
+    if not experiment.pipelining.one_program:
+        _check_each_stage(grid, topology, options)
+        grid = grid[[0] * len(grid)]  # So that alike stages can share their programs.
+    executor = Executor(experiment.model, experiment.pipelining, grid, options)
+    compilation, rows = _EachKindOnce(executor), experiment.data.rows_per_step(grid.size)
+    # Tokamax chooses its kernel by the default device, whatever the mesh is.
+    with jax.default_device(devices[0]) if topology.gpus else contextlib.nullcontext():
+        TrainStep(executor, experiment.optimizer, seed=0).rehearse(compilation, rows)
+    return compilation
+
+
 def measure(
-    experiment: Experiment, machine: Machine, rows: int, devices: list[Any]
+    experiment: Experiment, machine: Machine, topology: Topology, devices: list[Any]
 ) -> dict[Key, dict[str, float]]:
     """The fields of `Figures` that the compiler knows, for each program of a step."""
-    grid = mesh.arrange(machine.mesh, devices)
-    if not experiment.pipelining.one_program:  # The first stage's devices stand for each stage's.
-        grid = grid[[0] * len(grid)]
-    executor = Executor(experiment.model, experiment.pipelining, grid)
-    compilation = _EachKindOnce(executor)
-    try:
-        TrainStep(executor, experiment.optimizer, seed=0).rehearse(compilation, rows)
+    with _refusals(topology, "this run"):
+        compilation = compiled(experiment, machine, topology, devices)
         executables = compilation.executables()
-    except OutOfMemoryError as error:
-        raise RunError(
-            f"it does not fit: in the TPU compiler, {error.fact}. Without --topology, the plan "
-            "shows what takes the room."
-        ) from error
-    except jax.errors.JaxRuntimeError as error:
-        reason = gist(error)[-300:]
-        raise InputError(f"the TPU compiler refuses this run: {reason}") from error
     figures = {}
     for program, executable in executables.items():
         found = executable.memory_analysis()
@@ -93,3 +78,27 @@ def measure(
         elif program.kind == "backward_weights":
             own["first_argument"] = found.argument_size_in_bytes - found.alias_size_in_bytes
     return figures
+
+
+def _check_each_stage(grid: np.ndarray, topology: Topology, options: Options) -> None:
+    """A later stage's devices may not form a mesh that the compiler takes, where the first's do."""
+    for stage in range(len(grid)):
+        own = mesh.mesh_of(grid[stage : stage + 1])
+        spread = NamedSharding(own, PartitionSpec(*mesh.AXES))
+        x = jax.ShapeDtypeStruct(own.devices.shape, jnp.float32, sharding=spread)
+        sums = lambda x: [x.sum(axis) for axis in range(x.ndim)]
+        with _refusals(topology, f"the devices of stage {stage}"):
+            jax.jit(sums, compiler_options=dict(options)).lower(x).compile()
+
+
+@contextlib.contextmanager
+def _refusals(topology: Topology, what: str) -> Iterator[None]:
+    try:
+        yield
+    except OutOfMemoryError as error:
+        raise RunError(
+            f"it does not fit: in {topology.compiler}, {error.fact}. Without --topology, the plan "
+            "shows what takes the room."
+        ) from error
+    except jax.errors.JaxRuntimeError as error:
+        raise InputError(f"{topology.compiler} refuses {what}: {gist(error)[-300:]}") from error

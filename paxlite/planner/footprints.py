@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AbstractDevice
 
 from paxlite.experiment import Experiment
 from paxlite.hardware.sharding import axes_of
+from paxlite.layers.fused import stand_in
 from paxlite.planner import sizes
 from paxlite.planner.machine import Machine
 from paxlite.planner.sizes import LAYERS, ROWS, Axes, Bytes
@@ -111,14 +111,26 @@ class Rehearsed:
     """A step of `experiment` on the shapes alone."""
 
     def __init__(self, experiment: Experiment, machine: Machine, rows: int) -> None:
-        accelerator = machine.accelerator
-        device = AbstractDevice(accelerator.kinds[-1], 1, accelerator.platform)
-        grid = np.full((experiment.pipelining.num_stages, *machine.mesh.total[1:]), device)
+        grid = np.full((experiment.pipelining.num_stages, *machine.mesh.total[1:]), machine.device)
         self.executor = Executor(experiment.model, experiment.pipelining, grid)
         self._step = TrainStep(self.executor, experiment.optimizer, seed=0)
         self._estimate = _Estimate(self.executor.meshes)
-        self._step.rehearse(self._estimate, rows)
+        with stand_in.in_use():
+            self._step.rehearse(self._estimate, rows)
         self.figures = self._estimate.figures
+        if experiment.pipelining.one_program:
+            self._count_whole_batches(experiment, machine, rows)
+
+    def _count_whole_batches(self, experiment: Experiment, machine: Machine, rows: int) -> None:
+        """Every stage holds all that enters the pipeline and all that leaves it, not its share."""
+        model, mesh = experiment.model, machine.mesh.total
+        x_bytes = rows * model.max_seq_len * model.model_dims * model.dtype.itemsize
+        missed = sizes.fixed(2 * x_bytes / (mesh.replica * mesh.data) * (1 - 1 / mesh.stage))
+        (unit,) = (unit for unit in self.executor.units if unit.layers)
+        for key in (unit.name, "forward"), (unit.name, "backward"):
+            self.figures[key] = self.figures[key]._replace(
+                scratch=self.figures[key].scratch + missed
+            )
 
     def replace(self, better: Mapping[Key, Mapping[str, float]]) -> None:
         """Puts the compiler's figures in place of the estimates."""

@@ -12,6 +12,7 @@ import numpy as np
 from paxlite.experiment import Experiment
 from paxlite.planner.footprints import Footprint
 from paxlite.planner.machine import Machine
+from paxlite.planner.timing import Timing
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages import schedules, simulator
 from paxlite.stages.actions import Kind, Work
@@ -56,31 +57,37 @@ class Plan:
         return self.tokens / parts * model.model_dims * model.dtype.itemsize
 
     @functools.cached_property
+    def timing(self) -> Timing:
+        return Timing(self.experiment.model, self.machine)
+
+    @functools.cached_property
     def timeline(self) -> simulator.Timeline:
         """The order that the trainer will run, timed in seconds."""
-        settings, flops = self.experiment.pipelining, work_of(self.layout, self.experiment.model)
+        settings, layout = self.experiment.pipelining, self.layout
         if settings.one_program:  # The stages move in step, and share the head's work.
-            actions = schedules.gpipe(self.layout, settings.num_microbatches)
-            chunk, (_, whole, _) = self.layout.chunks[0], self.chunks[0]
+            actions = schedules.gpipe(layout, settings.num_microbatches)
+            chunk, (_, whole, _) = layout.chunks[0], self.chunks[0]
             ticks = settings.num_microbatches + settings.num_stages - 1
-            each = jax.tree.map(lambda size: size / ticks / len(self.layout.chunks_on(0)), whole)
-            layers = (len(chunk.layers) * n for n in self.experiment.model.pass_flops(chunk.policy))
-            work = [self.work(Work(*layers), [each])] * len(flops)
+            each = jax.tree.map(lambda size: size / ticks / len(layout.chunks_on(0)), whole)
+            layers = (len(chunk.layers) * n for n in self.timing.layer(chunk.policy))
+            work = [self.work(Work(*layers), [each])] * len(layout.chunks)
         else:
-            actions = settings.actions(self.layout, flops)
-            work = list(map(self.work, flops, self.chunks))
+            actions = settings.actions(layout, work_of(layout, self.experiment.model))
+            work = list(map(self.work, self.timing.chunks(layout), self.chunks))
+            embedding = self.timing.embedding(self._microbatch_tokens) / self._stage_devices
+            work[0] = work[0]._replace(backward=work[0].backward + embedding)
         return simulator.simulate(actions, work, self.machine.hop_seconds(self.x_bytes))
 
-    def work(self, flops: Work, units: Units) -> Work:
+    def work(self, for_a_token: Work, units: Units) -> Work:
         """A chunk's seconds. FSDP and offload overlap with the products; the model axis cannot."""
-        machine, mesh, total = self.machine, self.machine.mesh.total, _total(units)
-        tokens = self.tokens / self.experiment.pipelining.num_microbatches
-        offload = total.host_activations / machine.accelerator.host_speed
+        machine, total = self.machine, _total(units)
+        offload = total.host_activations / machine.host_speed
         weights = total.working_weights or total.weights
+        has_sums = machine.measured and machine.measured.model_axis == machine.mesh.total.model
         seconds = []
         for index, kind in enumerate(Kind):
-            busy = flops[index] * tokens / (mesh.size / mesh.stage) / machine.flops
-            busy += 2 * machine.gather_seconds("model", total.reduced[index])
+            busy = for_a_token[index] * self._microbatch_tokens / self._stage_devices
+            busy += 0 if has_sums else 2 * machine.gather_seconds("model", total.reduced[index])
             fetching = max(weights, total.gathered[index]) / machine.accelerator.memory_speed
             gathering = machine.gather_seconds("data", total.gathered[index])
             seconds.append(max(busy, fetching, gathering, offload * (kind is not Kind.WEIGHTS)))
@@ -89,11 +96,23 @@ class Plan:
     @functools.cached_property
     def seconds(self) -> float:
         """The actions, and then the slowest stage's update."""
-        seconds = self.timeline.duration + max(map(self._update_seconds, self.stages))
-        if self.experiment.pipelining.one_program:
-            head = 3 * self.experiment.model.head_flops * self.tokens
-            seconds += head / self.machine.mesh.total.size / self.machine.flops
-        return seconds
+        update = max(map(self._update_seconds, self.stages))
+        all_at_work = self.machine.slowdown(len(self.stages))
+        if self.experiment.pipelining.one_program:  # Its idle stages compute too.
+            ends = self.timing.head * self.tokens + self.timing.embedding(self.tokens)
+            ends /= self.machine.mesh.total.size
+            return (self.timeline.duration + ends + update) * all_at_work
+        spans = self.timeline.time_by_busy_stages().items()
+        actions = sum(span * self.machine.slowdown(busy) for busy, span in spans)
+        return actions + update * all_at_work
+
+    @property
+    def _microbatch_tokens(self) -> float:
+        return self.tokens / self.experiment.pipelining.num_microbatches
+
+    @property
+    def _stage_devices(self) -> int:
+        return self.machine.mesh.total.size // self.machine.mesh.total.stage
 
     @property
     def stages(self) -> range:
@@ -182,6 +201,8 @@ class Plan:
     def _update_seconds(self, stage: int) -> float:
         total, accelerator = self.total_on(stage), self.machine.accelerator
         state = total.weights + total.gradients + total.optimizer
+        if self.machine.measured:  # Its figure covers the sum over the replicas, and any offload.
+            return (state + total.host_optimizer) / self.machine.measured.update_bytes
         offload = total.host_optimizer / accelerator.host_speed
         summing = self.machine.gather_seconds("replica", total.gradients)
         return 2 * (state / accelerator.memory_speed + offload + summing)

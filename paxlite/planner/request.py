@@ -7,11 +7,14 @@ from typing import Any
 
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
+from paxlite.hardware import accelerators, compiler_options
 from paxlite.planner import compiler, tables
 from paxlite.planner.footprints import Rehearsed
 from paxlite.planner.machine import Machine
+from paxlite.planner.measurements import Measurements
 from paxlite.planner.plan import Plan
 from paxlite.planner.search import Search
+from paxlite.planner.topologies import Topology
 
 logger = logging.getLogger(__name__)
 
@@ -22,19 +25,28 @@ class Request:
     topology: str | None = None
     device_memory: float | None = None
     host_memory: float | None = None
+    measurements: str | None = None  # The file.
+
+    @functools.cached_property
+    def _topology(self) -> Topology | None:
+        return None if self.topology is None else Topology.parse(self.topology)
 
     @functools.cached_property
     def devices(self) -> list[Any]:
         """Those of the topology. There are none without one."""
-        if not self.topology:
+        if not self._topology:
             return []
-        devices = compiler.devices(self.topology, self.experiment.mesh_shape().dcn.size)
-        self.experiment.mesh.check_hardware(devices)
+        spec, count = self.experiment.mesh, self.experiment.mesh_shape().dcn.size
+        if self._topology.gpus and not spec.dcn_shape and spec.num_devices:
+            count = -(-spec.num_devices // self._topology.gpus)
+        devices = self._topology.devices(count)
+        spec.check_hardware(devices)
         return devices
 
     @functools.cached_property
     def machine(self) -> Machine:
         kind = self.devices[0].device_kind if self.devices else self.experiment.mesh.device_kind
+        measured = self._measured_on(kind or "cpu")
         if kind is None:
             logger.info("Planning for this machine's CPU. For another, set DEVICE_KIND.")
         shape = self.experiment.mesh_shape(len(self.devices) or None)
@@ -46,27 +58,46 @@ class Request:
                 "stages that will share.",
                 *("SHARE_DEVICES", "NUM_DEVICES"),
             )
-        return Machine.of(kind, shape, self.device_memory, self.host_memory)
+        return Machine.of(kind, shape, self.device_memory, self.host_memory, measured)
 
     @property
     def source(self) -> str:
-        return "from the TPU compiler" if self.topology else "estimated from the traced programs"
+        if self._topology:
+            return f"from {self._topology.compiler}"
+        return "estimated from the traced programs"
+
+    def check_compiler_options(self) -> None:
+        if self.devices:
+            compiler_options.check(self.experiment.compiler_options, self.devices[0])
+        else:
+            compiler_options.check_ahead(self.experiment.compiler_options)
 
     def plan(self, experiment: Experiment | None = None) -> Plan:
         experiment = experiment or self.experiment
         rows = experiment.data.rows_per_step(self.machine.mesh.total.size)
         step = Rehearsed(experiment, self.machine, rows)
-        if self.devices:
-            logger.info("Compiling for %s.", self.topology)
-            step.replace(compiler.measure(experiment, self.machine, rows, self.devices))
-        plan = Plan(experiment, self.machine, experiment.layout, step.chunks)
-        offloads = plan.total_on(0).host_activations > 0
-        if experiment.pipelining.one_program and offloads and not self.devices:
-            logger.warning(
-                "Under 'spmd' with offload, the true peak can be several times this estimate. "
-                "For a TPU, check it with --topology; or use '1f1b'."
+        if self._topology:
+            logger.info("Compiling for %s.", self._topology.name)
+            step.replace(compiler.measure(experiment, self.machine, self._topology, self.devices))
+        return Plan(experiment, self.machine, experiment.layout, step.chunks)
+
+    def _measured_on(self, kind: str) -> Measurements | None:
+        if self.measurements is None:
+            return None
+        measured = Measurements.read(self.measurements)
+        if not accelerators.same_kind(kind, measured.device_kind):
+            raise InputError(
+                f"--machine={self.measurements} was measured on {measured.device_kind!r}, but this "
+                f"plan is for {kind!r}. Set DEVICE_KIND to {measured.device_kind!r}, or run "
+                "`paxlite doctor` on the hardware that the plan is for.",
+                "DEVICE_KIND",
             )
-        return plan
+        if measured.dtype != self.experiment.model.dtype.name:
+            logger.warning(
+                "%s was measured in %s, but FPROP_DTYPE is %s, so the time may be far off.",
+                *(self.measurements, measured.dtype, self.experiment.model.dtype.name),
+            )
+        return measured
 
     def searched(self) -> Plan:
         """The search's choice, planned in full. If that finds it too large, the search tightens."""

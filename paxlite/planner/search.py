@@ -22,7 +22,7 @@ from paxlite.planner.machine import Machine
 from paxlite.planner.plan import Plan, Units
 from paxlite.policy import CheckpointPolicy, Policy
 from paxlite.stages.layout import Layout, balanced_split
-from paxlite.stages.pipelining import Pipelining, work_of
+from paxlite.stages.pipelining import Pipelining
 
 # Whether each has a W.
 SCHEDULES: dict[Any, bool] = {"1f1b": False, "interleaved": False, "zero_bubble": True, "zbv": True}
@@ -223,11 +223,11 @@ class _Outlook:
 
     def _load(self, stage: int, split: tuple[int, ...], policy: Policy) -> tuple[float, ...]:
         choice = self._guide._replace(split=split, policies=(policy,) * len(self._held))
-        flops = work_of(Layout.of(split, self._route, choice.policies), self._search.model)
+        seconds = self._plan.timing.chunks(Layout.of(split, self._route, choice.policies))
         own = self._plan.layout.chunks_on(stage)
         chunks = [self._search.units_of(choice, chunk, self._route) for chunk in own]
-        work = (self._plan.work(flops[c], units) for c, units in zip(own, chunks, strict=True))
-        busy = choice.microbatches * sum(map(sum, work))
+        work = (self._plan.work(seconds[c], units) for c, units in zip(own, chunks, strict=True))
+        busy = choice.microbatches * sum(map(sum, work)) * self._search.machine.slowdown(1)
         memory = self._plan.memory_of(chunks, self._held[stage])
         return self._search.machine.excess(memory.peak, memory.host), _rounded(busy), memory.host
 

@@ -25,7 +25,8 @@ Axes = frozenset[str]
 Bytes = np.ndarray
 
 # Each of these writes its results to memory. XLA fuses the others into what uses them.
-_UNFUSED = {"dot_general", "pallas_call", "device_put", "scatter-add", "cond", "while", "sort"}
+_KERNELS = {"pallas_call", "ffi_call"}
+_UNFUSED = {"dot_general", "device_put", "scatter-add", "cond", "while", "sort", *_KERNELS}
 
 
 def fixed(count: float) -> Bytes:

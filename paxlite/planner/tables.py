@@ -33,6 +33,7 @@ def as_text(plan: Plan, source: str) -> str:
         ]
         for stage, memory in enumerate(plan.memory)
     )
+    speeds = "by measured speeds" if machine.measured else "by assumed speeds (see --machine)"
     lines = [
         f"{plan.experiment.model.num_parameters:,} parameters on {machine.mesh.total.size} x "
         f"{machine.accelerator.kinds[0]}, mesh {machine.mesh.total}; {_schedule(plan)} with "
@@ -43,7 +44,8 @@ def as_text(plan: Plan, source: str) -> str:
         f"bubble {plan.timeline.bubble:.1%} of the busy time, recomputation {plan.recomputed:.1%}",
         f"traffic a step: {size(plan.bytes_between_stages)} between stages, "
         f"{size(plan.bytes_to_host)} to and from the host",
-        f"estimate: {plan.seconds:.3g} s a step, MFU {plan.mfu:.0%}",
+        *(f"attention kernel: {choice}" for choice in machine.kernels(plan.experiment.model)),
+        f"estimate: {plan.seconds:.3g} s a step, MFU {plan.mfu:.0%}, {speeds}",
         "It does not fit. --search looks for settings that do." if plan.excess else "It fits.",
     ]
     return "\n".join(lines)
@@ -72,6 +74,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "schedule": _schedule(plan),
         "microbatches": plan.experiment.pipelining.num_microbatches,
         "layer_split": [len(chunk.layers) for chunk in plan.layout.chunks],
+        "attention_kernel": plan.timing.kernel,
         "fits": not plan.excess,
         "bubble_fraction": plan.timeline.bubble,
         "recomputed_fraction": plan.recomputed,

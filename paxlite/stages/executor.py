@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxlite.batch import Batch
+from paxlite.hardware.compiler_options import Options
 from paxlite.hardware.mesh import mesh_of
 from paxlite.layers.embedding import TABLE
 from paxlite.layers.language_model import LanguageModel
@@ -37,8 +38,15 @@ ByUnit = dict[str, Weights]
 class Executor:
     """A model placed on a grid of devices, `[stage, replica, data, model]`."""
 
-    def __init__(self, model: LanguageModel, settings: Pipelining, grid: np.ndarray) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        settings: Pipelining,
+        grid: np.ndarray,
+        compiler_options: Options | None = None,
+    ) -> None:
         self.model = model
+        self.compiler_options = options = compiler_options or {}
         self.layout = layout = settings.layout(model)
         if settings.one_program:
             # To the executor it is one stage with one chunk, and the batch is one microbatch.
@@ -60,13 +68,15 @@ class Executor:
         first, last = self.stage_of[0], self.stage_of[-1]
         embedding = units.embedding(model, settings, first, self.meshes[first])
         bodies[0].insert(0, embedding)
-        self.chunks = [[LayerPrograms(model, unit) for unit in body] for body in bodies]
-        self.head = HeadPrograms(model, units.head(model, settings, last, self.meshes[last]))
+        self.chunks = [[LayerPrograms(model, unit, options) for unit in body] for body in bodies]
+        self.head = HeadPrograms(
+            model, units.head(model, settings, last, self.meshes[last]), options
+        )
         everything: list[Programs] = [*(p for chunk in self.chunks for p in chunk), self.head]
         self.programs = {programs.unit.name: programs for programs in everything}
         self.units = [programs.unit for programs in everything]
 
-        table = EMBEDDING, first, embedding.mesh, embedding.stored[TABLE].sharding
+        table = EMBEDDING, first, embedding.mesh, options, embedding.stored[TABLE].sharding
         self.lend_table = Program(self._lend_table, *table)
         self.add_borrowed = Program(jnp.add, *table, donate=0)
         if isinstance(self.meshes[0], Mesh):  # On abstract devices, it can only be rehearsed.

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from paxlite.batch import Batch
+from paxlite.hardware.compiler_options import Options
 from paxlite.layers import loss
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.stack import Weights, take
@@ -35,8 +36,8 @@ class Inputs(NamedTuple):
 class Programs:
     """What every unit does at the start and at the end of a step."""
 
-    def __init__(self, model: LanguageModel, unit: Unit) -> None:
-        self.model, self.unit = model, unit
+    def __init__(self, model: LanguageModel, unit: Unit, compiler_options: Options) -> None:
+        self.model, self.unit, self.compiler_options = model, unit, compiler_options
         self.replicas = unit.mesh.shape["replica"]
         self.unstacked = isinstance(unit.working, list)
         # The replica axis goes inside a layer axis, where a scan under `vmap` would move it anyway.
@@ -55,9 +56,8 @@ class Programs:
         return jax.tree.map(form, weights) == jax.tree.map(form, self.unit.working)
 
     def _program(self, function: Callable[..., Any], outputs: Any, **options: Any) -> Program:
-        return Program(
-            function, self.unit.name, self.unit.stage, self.unit.mesh, outputs, **options
-        )
+        where = self.unit.name, self.unit.stage, self.unit.mesh
+        return Program(function, *where, self.compiler_options, outputs, **options)
 
     def per_replica(self, shapes: Any) -> Any:
         add_axis = lambda shape: with_axis(shape, self.replica_axis, self.replicas, "replica")
@@ -85,8 +85,8 @@ class Programs:
 class LayerPrograms(Programs):
     """The embedding's or a chunk's. For the embedding, `x` is None."""
 
-    def __init__(self, model: LanguageModel, unit: Unit) -> None:
-        super().__init__(model, unit)
+    def __init__(self, model: LanguageModel, unit: Unit, compiler_options: Options) -> None:
+        super().__init__(model, unit, compiler_options)
         dx = self.activations if unit.layers else NamedSharding(unit.mesh, PartitionSpec())
         done, sums = NamedSharding(unit.mesh, PartitionSpec()), self.accumulators
         self.forward = self._program(self._forward, (self.activations, None))
@@ -156,8 +156,8 @@ class LayerPrograms(Programs):
 class HeadPrograms(Programs):
     """The head's. Each adds to `tally`, which holds each replica's loss and count of tokens."""
 
-    def __init__(self, model: LanguageModel, unit: Unit) -> None:
-        super().__init__(model, unit)
+    def __init__(self, model: LanguageModel, unit: Unit, compiler_options: Options) -> None:
+        super().__init__(model, unit, compiler_options)
         tally = NamedSharding(unit.mesh, PartitionSpec("replica"))
         self.empty_tally = self._program(self._empty_tally, tally)
         self.forward_and_backward = self._program(

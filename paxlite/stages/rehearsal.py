@@ -5,7 +5,6 @@ The trainer rehearses to compile the programs side by side, and the planner to m
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
@@ -14,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from paxlite.hardware import host
 from paxlite.stages.runtime import Program, Runtime, device_errors
 
 
@@ -55,7 +55,7 @@ class Compilation(Rehearsal):
 
     def __init__(self, meshes: Sequence[Mesh]) -> None:
         super().__init__(meshes)
-        self._pool = futures.ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+        self._pool = futures.ThreadPoolExecutor(min(16, host.cores()))
         self._pending: dict[Program, futures.Future[Any]] = {}
 
     def chosen(self, program: Program, traced: Any, args: Any) -> Sequence[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxlite.errors import LostPeerError, RunError, gist
+from paxlite.hardware.compiler_options import Options
 
 
 class OutOfMemoryError(RunError):
@@ -48,6 +49,7 @@ class Program:
         owner: str,
         stage: int,
         mesh: Mesh,
+        compiler_options: Options,
         outputs: Any,
         donate: int | tuple[int, ...] = (),
     ) -> None:
@@ -60,7 +62,12 @@ class Program:
         self.kind, self.owner, self.stage = function.__name__.strip("_"), owner, stage
         on_mesh.__name__ = f"{self.kind} {owner}".replace(" ", "_").replace("-", "_to_")
         self.outputs = outputs
-        self.jitted = jax.jit(on_mesh, out_shardings=outputs, donate_argnums=donate)
+        self.jitted = jax.jit(
+            on_mesh,
+            out_shardings=outputs,
+            donate_argnums=donate,
+            compiler_options=dict(compiler_options),
+        )
         self.run: Callable[..., Any] = self.jitted  # A rehearsal puts the executable here.
 
 
@@ -111,8 +118,12 @@ class Runtime:
         return sent.block_until_ready() if self._queue_depth == 0 else sent
 
     def pace(self, result: jax.Array | None, stage: int) -> None:
-        """Takes each action's result. On CPU, waits until few of its stage's are unfinished."""
-        if self._queue_depth is not None and result is not None:
+        """Takes each action's result, and waits until few of its stage's are unfinished.
+
+        A program's results take their memory when it is dispatched. So a host that ran far ahead
+        would hold far more than the schedule's peak.
+        """
+        if result is not None:
             queue = self._in_flight[stage]
             queue.append(result)
             if len(queue) > self._queue_depth:
@@ -120,12 +131,11 @@ class Runtime:
                     queue.popleft().block_until_ready()
 
     @functools.cached_property
-    def _queue_depth(self) -> int | None:
-        # A deep queue of programs starves the CPU backend's threads, and it deadlocks. With several
-        # devices in each of several processes, even one queued behind a transfer can do that.
-        if self.meshes[0].devices.flat[0].platform != "cpu":
-            return None
-        return 0 if jax.process_count() > 1 and jax.local_device_count() > 1 else 2
+    def _queue_depth(self) -> int:
+        # With several CPU devices in each of several processes, even one program that is queued
+        # behind a transfer can starve the backend's threads, and it deadlocks.
+        is_cpu = self.meshes[0].devices.flat[0].platform == "cpu"
+        return 0 if is_cpu and jax.process_count() > 1 and jax.local_device_count() > 1 else 2
 
 
 @functools.cache

@@ -44,6 +44,16 @@ class Timeline:
         busy = sum(slot.end - slot.start for slot in self.slots)
         return self.duration * self.num_stages / busy - 1
 
+    def time_by_busy_stages(self) -> dict[int, float]:
+        """For each count, how long just that many stages are at work."""
+        starts = [(slot.start, 1) for slot in self.slots]
+        ends = [(slot.end, -1) for slot in self.slots]
+        spans, busy = collections.defaultdict[int, float](float), 0
+        for (time, change), (next_time, _) in itertools.pairwise(sorted(starts + ends)):
+            busy += change
+            spans[busy] += next_time - time
+        return spans
+
     def held(self, stage: int) -> Iterator[Held]:
         for_backward, for_weights = collections.Counter[int](), collections.Counter[int]()
         for slot in (slot for slot in self.slots if slot.stage == stage):

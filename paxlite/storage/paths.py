@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator
 
 from etils import epath
@@ -31,6 +32,13 @@ def children(folder: epath.Path) -> list[epath.Path]:
         return sorted(child for child in folder.iterdir() if child != folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def free_bytes(path: epath.Path) -> int | None:
+    """On the disk that `path` lies on, or will. None for a bucket."""
+    if is_remote(path):
+        return None
+    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
 
 
 def write_atomically(path: epath.Path, data: bytes) -> None:

@@ -1,7 +1,15 @@
-"""The one setting of the C allocator that training on CPU needs."""
+"""What this process has of its host: cores, and the C allocator."""
 
 import ctypes
+import os
 import platform
+
+
+def cores() -> int:
+    """Those that it may run on. Under Slurm or `taskset`, they are fewer than the host's."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def keep_freed_memory() -> None:

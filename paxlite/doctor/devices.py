@@ -1,0 +1,118 @@
+"""Checks the devices' parts one at a time: links, collectives, the kernel, and host memory."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from paxlite.errors import RunError
+from paxlite.hardware.mesh import AXES
+from paxlite.jobs import attention_check
+from paxlite.jobs.job import Job
+from paxlite.layers import remat
+from paxlite.layers.blockwise import BlockwiseAttention
+from paxlite.policy import CheckpointPolicy
+from paxlite.stages import links
+from paxlite.stages.runtime import Program
+
+_PLAIN_LENGTH = 384  # Three of the blockwise kernel's tiles. The plain formula is quadratic.
+
+
+def transfers(job: Job) -> str:
+    runtime = job.executor.runtime
+    if len(runtime.meshes) == 1:
+        return "The run sends nothing between programs: it has one stage, or is 'spmd'."
+    links.check(runtime, job.experiment.training.peer_timeout_seconds)
+    count = len(links.neighbours(len(runtime.meshes)))
+    return f"An array came through each of the {count} ways between neighbouring stages."
+
+
+def collectives(job: Job) -> str:
+    executor, spread = job.executor, PartitionSpec(*AXES)
+    axes = [axis for axis, size in executor.meshes[0].shape.items() if size > 1]
+    wrong = []
+    for stage, mesh in enumerate(executor.meshes if axes else ()):
+
+        def sums(x: jax.Array) -> list[jax.Array]:
+            along_each = lambda own: [jax.lax.psum(own, axis) for axis in axes]
+            return jax.shard_map(along_each, in_specs=spread, out_specs=spread, check_vma=False)(x)
+
+        numbers = np.arange(mesh.size, dtype=np.int32).reshape(mesh.devices.shape)
+        x = executor.runtime.from_host(numbers, stage, spread)
+        program = Program(sums, "doctor", stage, mesh, executor.compiler_options, x.sharding)
+        for axis, found in zip(axes, executor.runtime.call(program, x), strict=True):
+            expected = np.broadcast_to(numbers.sum(AXES.index(axis), keepdims=True), numbers.shape)
+            if any(
+                (shard.data != expected[shard.index]).any() for shard in found.addressable_shards
+            ):
+                wrong.append(f"the {axis} axis of stage {stage}")
+    if wrong:
+        raise RunError(f"a sum is wrong over {', '.join(wrong)}. Check those devices' links.")
+    if not axes:
+        return "The run needs none: each stage has one device."
+    return f"A sum is right over {' and '.join(axes)}, on every stage."
+
+
+def attention(job: Job) -> str:
+    lines = []
+    for problem, choice, faults, is_sound in attention_check.settle(job):
+        short = problem._replace(length=min(problem.length, _PLAIN_LENGTH))
+        if fault := attention_check.fault_of(job, BlockwiseAttention(), _plain_formula, short):
+            raise RunError(f"the blockwise kernel {fault}. Try other devices, and report this.")
+        if faults and is_sound:
+            raise RunError(
+                f"{'; '.join(faults)}. A run would go on with {choice.name}, which is slower. "
+                'For the faster one, see that the driver suits what pip install ".[cuda]" brings.'
+            )
+        if faults:
+            raise RunError(
+                f"{'; '.join(faults)}. A run would use it all the same, since the config names "
+                "it. Mend it, or set ATTENTION_KERNEL = @PlatformAttention()."
+            )
+        rows = "packed rows" if job.experiment.data.packed else "rows"
+        lines.append(f"{choice} agrees with the plain formula on {rows}, forward and backward.")
+    return "\n".join(lines) or "The block has no Attention layer."
+
+
+def _plain_formula(
+    q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, window: int | None
+) -> jax.Array:
+    visible_BTT = jnp.tril(segment_ids[:, :, None] == segment_ids[:, None, :])
+    visible_BTT = jnp.triu(visible_BTT, 1 - window) if window else visible_BTT
+    return jax.nn.dot_product_attention(q, k, v, mask=visible_BTT[:, None], implementation="xla")
+
+
+def offload(job: Job) -> str:
+    """A layer's input must come out in host memory, leave the device, and come back unchanged."""
+    device = job.local_device
+    layer = remat.checkpoint(
+        lambda _, x: x * x, CheckpointPolicy.OFFLOAD_LAYER_INPUT, fills_scan=False
+    )
+    jit = functools.partial(jax.jit, compiler_options=dict(job.compiler_options))
+    forward = jit(lambda x: jax.vjp(lambda x: layer(None, x + 1).sum(), x)[1])
+    backward = jit(lambda pullback: pullback(jnp.float32(1))[0])
+
+    numbers = np.arange(2**22, dtype=np.float32) % 256
+    x = jax.block_until_ready(jax.device_put(numbers, device))
+    before = _bytes_in_use(device)
+    pullback = jax.block_until_ready(forward(x))
+    growth = _bytes_in_use(device) - before
+    kinds = {leaf.sharding.memory_kind for leaf in jax.tree.leaves(pullback) if leaf.size == x.size}
+    advice = "On these devices, use no OFFLOAD policy and no OFFLOAD_OPTIMIZER."
+    if kinds != {"pinned_host"} or growth > x.nbytes / 2:
+        raise RunError(
+            f"an offloaded array of {x.nbytes:,} bytes lies in {sorted(kinds)}, and the device "
+            f"holds {growth:,} bytes more for it. {advice}"
+        )
+    if not np.array_equal(backward(pullback), 2 * (numbers + 1)):
+        raise RunError(f"an offloaded array came back changed. {advice}")
+    if device.platform == "cpu":
+        return "An offloaded array goes to pinned_host and back. On a CPU that is the same memory."
+    return "An offloaded array leaves the device for pinned_host, and comes back unchanged."
+
+
+def _bytes_in_use(device: Any) -> int:
+    return (device.memory_stats() or {}).get("bytes_in_use", 0)

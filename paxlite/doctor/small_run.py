@@ -1,0 +1,188 @@
+"""Checks a step and a checkpoint of a tiny model, on the run's mesh, schedule and storage."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import uuid
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from etils import epath
+from flax import traverse_util
+
+from paxlite.batch import Batch
+from paxlite.checkpoints import identity, pieces
+from paxlite.checkpoints.manifest import DamagedError, Manifest
+from paxlite.checkpoints.restore import Restorer
+from paxlite.checkpoints.store import SAVE_ADVICE, Store
+from paxlite.errors import RunError
+from paxlite.experiment import Checkpointing
+from paxlite.hardware import cluster
+from paxlite.jobs import checkpoint_bench
+from paxlite.jobs.job import Job
+from paxlite.layers import Attention, DecoderBlock, FeedForward, Rotary, kernels
+from paxlite.layers.blockwise import BlockwiseAttention
+from paxlite.layers.embedding import TABLE
+from paxlite.layers.language_model import LanguageModel
+from paxlite.layers.stack import Weights
+from paxlite.stages.units import EMBEDDING, HEAD
+from paxlite.storage import paths
+from paxlite.train_step import UnitState, weights_of
+
+
+class SmallRun:
+    def __init__(self, real: Job) -> None:
+        self._real = real
+
+    @functools.cached_property
+    def job(self) -> Job:
+        """Its attention is blockwise, until the run's own kernel has been checked."""
+        return self._with(BlockwiseAttention())
+
+    def pipeline(self) -> str:
+        job = self._with(self._checked_kernel())
+        model, step = job.experiment.model, job.train_step
+        batch = Batch.random(job.batch_size, model.max_seq_len, model.vocab_size, documents=2)
+        cluster.together(lambda: step.compile(job.batch_size, with_init=True))
+        state, inputs = step.init(), job.executor.place(batch, step.seed)
+        sums, tally = job.executor.gradients(weights_of(state), inputs)
+        by_unit = {name: UnitState(own, None) for name, own in sums.items()}
+        gradients = pieces.copy_to_host(job.executor.units, by_unit)
+        _, summary = step.update(state, sums, tally, inputs)
+
+        plain = dataclasses.replace(self.job.experiment.model, dtype=np.dtype("float32"))
+        loss, expected = _plain_loss_and_gradients(plain, step.seed, batch, job.local_device)
+        errors = {"the loss": abs(float(summary.loss) / loss - 1)}
+        for path, share in gradients.items():
+            wanted = expected[path]
+            for piece in share.pieces:
+                missed = np.linalg.norm(piece.data / batch.counted.sum() - wanted[piece.where])
+                name = f"the gradient of {'/'.join(path[1:])}"
+                errors[name] = max(float(missed / np.linalg.norm(wanted)), errors.get(name, 0))
+        worst = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
+        is_exact = model.dtype == jnp.float32 and job.local_device.platform == "cpu"
+        if not errors[worst] < (1e-3 if is_exact else 0.1):
+            raise RunError(
+                f"{worst} is {errors[worst]:.2%} off a plain model's. To find the cause, try "
+                "again with SAVE_EVERYTHING, then with '1f1b', then with no COMPILER_OPTIONS."
+            )
+        return (
+            f"A step of {model.num_layers} tiny layers on the run's layout gives a plain model's "
+            f"loss and gradients, within {errors[worst]:.0e}."
+        )
+
+    def checkpoint(self) -> str:
+        """In a new folder inside the run's, which is removed again."""
+        home = paths.resolve(self._real.folder or "runs")
+        folder = home / cluster.on_leader(lambda: f"doctor-{uuid.uuid4().hex[:8]}")
+        absent = [] if paths.is_remote(home) else [p for p in folder.parents if not p.exists()]
+        try:
+            self._save_and_restore(folder)
+        except (RunError, DamagedError) as error:
+            raise RunError(
+                f"{str(error).removesuffix(SAVE_ADVICE)}\nMake room in {home}, or give a "
+                "--job_log_dir that every process can write to and see."
+            ) from error
+        finally:
+            cluster.gather(None)  # None is still reading.
+            if cluster.is_leader():
+                with contextlib.suppress(OSError):
+                    folder.rmtree(missing_ok=True)
+                    for made in absent:
+                        os.rmdir(made)
+        return f"One was written to {home} and read back.{self._room(home)}"
+
+    def _save_and_restore(self, folder: epath.Path) -> None:
+        job, units = self.job, self.job.executor.units
+        state = pieces.copy_to_devices(
+            units, job.train_step.shapes, checkpoint_bench.fill_with_noise
+        )
+        store = Store(folder, Checkpointing(1, None, None, None), check_lock=lambda: None)
+        store.save(
+            units, state, Manifest(1, 0, "", job.config, identity.describe(job.executor.model))
+        )
+        store.wait()
+        Restorer(job.train_step, job.config).load(folder / "1")  # It checks every checksum.
+
+    def _room(self, home: epath.Path) -> str:
+        experiment, free = self._real.experiment, paths.free_bytes(home)
+        if free is None or not experiment.checkpointing.every_n_steps:
+            return ""
+        leaves = jax.tree.leaves(self.job.train_step.shapes)
+        small = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+        size = small * experiment.model.num_parameters / self.job.experiment.model.num_parameters
+        figures = f"The run's own take about {size / 1e9:.3g} GB each, of {free / 1e9:.3g} GB free."
+        if free < 2 * size:
+            raise RunError(
+                f"{home} has no room for one checkpoint to be written beside the last. {figures} "
+                "Make room there, or give another --job_log_dir."
+            )
+        return f" {figures}"
+
+    def _checked_kernel(self) -> kernels.Kernel:
+        """The fused kernel that the run would use, if there is one."""
+        for kernel, problem in self._real.experiment.model.attention:
+            choice = kernels.choose(kernel, problem, self._real.abstract_device)
+            if isinstance(choice.kernel, kernels.FusedKernel):
+                return choice.kernel
+        return BlockwiseAttention()
+
+    def _with(self, kernel: kernels.Kernel) -> Job:
+        """The run's job, with one tiny layer in each chunk and one row on each device."""
+        real, (stages, replicas, data, ways) = self._real.experiment, self._real.grid.shape
+        length, width = (16, 8) if self._real.local_device.platform == "cpu" else (256, 128)
+        attention = Attention(2 * ways, ways, width, init_std=0.1, rotary=Rotary(), kernel=kernel)
+        model = LanguageModel(
+            block=DecoderBlock(nn.RMSNorm(), attention, FeedForward(32 * ways, init_std=0.1)),
+            num_layers=len(real.pipelining.route),
+            model_dims=math.lcm(32, data),
+            vocab_size=64 * ways,
+            max_seq_len=length,
+            norm=nn.RMSNorm(),
+            tie_embeddings=real.model.tie_embeddings,
+            init_std=0.1,
+            dtype=real.model.dtype,
+        )
+        microbatches = real.pipelining.num_microbatches
+        if not callable(real.pipelining.schedule):  # The user's own may need its count.
+            microbatches = min(microbatches, 2 * stages)
+        pipelining = dataclasses.replace(
+            real.pipelining, num_microbatches=microbatches, layer_split=(1,) * model.num_layers
+        )
+        return self._real.resized(model, pipelining, rows=microbatches * replicas * data)
+
+
+def _plain_loss_and_gradients(
+    model: LanguageModel, seed: int, batch: Batch, device: Any
+) -> tuple[float, dict[pieces.Path, np.ndarray]]:
+    """From `jax.grad` on one device, with the gradients by their paths in a checkpoint."""
+
+    def init(key: jax.Array) -> Weights:
+        layers = jax.vmap(lambda index: model.init_layer(key, index))(jnp.arange(model.num_layers))
+        ends = {EMBEDDING: model.init_embedding(key), HEAD: model.init_head(key)}
+        return nn.meta.unbox(ends | {"layers": layers})
+
+    def loss(weights: Weights, batch: Batch) -> jax.Array:
+        def layer(x: jax.Array, own: Weights) -> tuple[Any, None]:
+            return model.block.apply({"params": own}, x, batch.segment_ids, batch.positions), None
+
+        x, _ = jax.lax.scan(layer, model.embed(weights[EMBEDDING], batch), weights["layers"])
+        logits = model.logits({TABLE: weights[EMBEDDING][TABLE]} | weights[HEAD], x)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean()
+
+    @jax.jit
+    def both(batch: Batch) -> Any:
+        return jax.value_and_grad(loss)(init(jax.random.key(seed)), batch)
+
+    with jax.default_device(device), jax.default_matmul_precision("highest"):
+        value, gradients = jax.device_get(both(batch))
+    stacked = gradients.pop("layers")
+    layers = (jax.tree.map(lambda g, i=i: g[i], stacked) for i in range(model.num_layers))
+    gradients["layers"] = {str(index): layer for index, layer in enumerate(layers)}
+    return float(value), traverse_util.flatten_dict({"weights": gradients})

@@ -1,0 +1,44 @@
+"""The options that XLA is given with each of a step's programs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from paxlite.errors import InputError, gist
+
+Options = Mapping[str, bool | int | float | str]
+
+
+def for_platform(platform: str, given: Options) -> Options:
+    """`given`, with what a pipeline needs on that platform."""
+    if platform != "gpu":
+        return given
+    # XLA would share out the tuning of a program's kernels among all the processes, and wait for
+    # each. But a process compiles only its own stages, and not those that it finds in its cache.
+    return {"xla_gpu_shard_autotuning": False, **given}
+
+
+def check_ahead(options: Options) -> None:
+    """With no accelerator. A CPU's compiler knows the options of a GPU's, but not of a TPU's."""
+    is_for_tpu = lambda name: name.startswith(("xla_tpu_", "xla_jf_", "xla_sc_", "megascale_"))
+    if known := {name: value for name, value in options.items() if not is_for_tpu(name)}:
+        check(known, jax.local_devices(backend="cpu")[0])
+
+
+def check(options: Options, device: Any) -> None:
+    """Refuses an option that `device`'s compiler does not take."""
+    x = jax.ShapeDtypeStruct(
+        (), jnp.float32, sharding=jax.sharding.make_single_device_sharding(device)
+    )
+    for name, value in options.items():
+        try:
+            jax.jit(jnp.negative, compiler_options={name: value}).lower(x).compile()
+        except (jax.errors.JaxRuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"COMPILER_OPTIONS has {name!r}: {value!r}, which the {device.platform.upper()} "
+                f"compiler of jax {jax.__version__} refuses ({gist(error)}). Correct it or remove "
+                "it. An option's name is that of its XLA flag, without the dashes.",
+                "COMPILER_OPTIONS",
+            ) from error

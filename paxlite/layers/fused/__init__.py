@@ -1,0 +1,1 @@
+"""The accelerators' own attention kernels. `layers/kernels.py` chooses among them."""

@@ -1,0 +1,123 @@
+"""What an attention kernel is, and what the fused ones share.
+
+A kernel goes by the mesh that it is traced for, not by the backend that is running, so a program
+for a TPU or a GPU can be compiled on any machine.
+"""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AbstractDevice, PartitionSpec
+
+from paxlite.hardware import sharding
+from paxlite.policy import CONTEXT_STATISTICS
+
+
+class Kernel(Protocol):
+    """Each query attends to its own segment's keys up to itself: the last `window`, if given.
+
+    It names its result "context", and whatever else its backward pass needs `CONTEXT_STATISTICS`.
+    """
+
+    def __call__(
+        self,
+        q_BTNH: jax.Array,
+        k_BTKH: jax.Array,
+        v_BTKH: jax.Array,
+        segment_ids_BT: jax.Array,
+        window: int | None,
+        /,
+    ) -> jax.Array: ...
+
+
+class Problem(NamedTuple):
+    """What a kernel is asked to compute for one row."""
+
+    length: int
+    heads: int
+    kv_heads: int
+    width: int
+    dtype: np.dtype
+    window: int | None
+
+    @classmethod
+    def of(cls, q_BTNH: jax.Array, k_BTKH: jax.Array, window: int | None) -> "Problem":
+        _, length, heads, width = q_BTNH.shape
+        return cls(length, heads, k_BTKH.shape[2], width, q_BTNH.dtype, window)
+
+
+class FusedKernel(abc.ABC):
+    """Runs on each device's own rows and heads, and leaves what it cannot take to `fallback`."""
+
+    name: ClassVar[str]
+    fallback: Kernel
+
+    @abc.abstractmethod
+    def obstacle(self, problem: Problem, device: AbstractDevice) -> str | None:
+        """Why it cannot take `problem` on `device`, and the way out. None if it can."""
+
+    @abc.abstractmethod
+    def on_one_device(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, window: int | None
+    ) -> jax.Array: ...
+
+    def __call__(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, window: int | None
+    ) -> jax.Array:
+        device = target()
+        if device is None or self.obstacle(Problem.of(q, k, window), device):
+            return self.fallback(q, k, v, segment_ids, window)
+        mesh = jax.sharding.get_abstract_mesh()
+        heads = sharding.partition_spec(k.shape, ("batch", None, "heads", None), mesh.shape)
+        rows = PartitionSpec(heads[0])
+        attend = functools.partial(self.on_one_device, window=window)
+        return jax.shard_map(
+            attend, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False
+        )(q, k, v, segment_ids)
+
+
+def target() -> AbstractDevice | None:
+    """None where there is no mesh, as when the config only looks at a layer's shapes."""
+    return jax.sharding.get_abstract_mesh().abstract_device
+
+
+def first_keys(segment_ids_BT: jax.Array, window: int | None) -> jax.Array:
+    """For each query, the position of the first key that it sees. It sees all from there to itself.
+
+    That says what a mask would, since a document's tokens lie together.
+    """
+    position_T = jnp.arange(segment_ids_BT.shape[1])
+    begins_BT = segment_ids_BT != jnp.roll(segment_ids_BT, 1, axis=1)
+    first_BT = jax.lax.cummax(jnp.where(begins_BT, position_T, 0), axis=1)
+    return jnp.maximum(first_BT, position_T - window + 1) if window else first_BT
+
+
+def with_named_residuals(attend: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """`attend`, naming all that it keeps but its inputs, so that a policy can spare it a rerun.
+
+    It must be given every array that it uses as an argument, and keep those and its result as
+    they are.
+    """
+
+    def forward(*args: Any) -> Any:
+        context, pullback = jax.vjp(attend, *args)
+        context, inputs = checkpoint_name(context, "context"), jax.tree.leaves(args)
+
+        def named(x: jax.Array) -> jax.Array:
+            if any(x is given for given in inputs) or not jnp.issubdtype(x.dtype, jnp.floating):
+                return x
+            if (x.shape, x.dtype) == (context.shape, context.dtype):
+                return context  # To JAX it is another array, which would be kept as well.
+            return checkpoint_name(x, CONTEXT_STATISTICS)
+
+        return context, jax.tree.map(named, pullback)
+
+    wrapped = jax.custom_vjp(lambda *args: attend(*args))
+    wrapped.defvjp(forward, lambda pullback, d_context: pullback(d_context))
+    return wrapped

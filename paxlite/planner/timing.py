@@ -1,0 +1,93 @@
+"""How long a device computes for: by what `doctor` has measured, or else by the table."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+
+from paxlite.layers.language_model import LanguageModel
+from paxlite.planner.machine import Machine
+from paxlite.planner.measurements import Sample
+from paxlite.policy import Policy
+from paxlite.stages.actions import Work
+from paxlite.stages.layout import Layout
+
+# The share of its peak at which a device is taken to compute. For a GPU and a TPU it is the best
+# MFU that Megatron and MaxText publish for a dense model, so no plan promises more than that.
+_EFFICIENCY = {"gpu": 0.48, "tpu": 0.65, "neuron": 0.35, "cpu": 0.7}
+# A kernel's speed on an accelerator, over that of the products. These are guesses. cuDNN has a mask
+# to read, and the blockwise kernel launches a dozen small kernels for each tile.
+_ATTENTION = {"splash": 1.0, "mosaic_gpu": 1.0, "cudnn": 0.7}
+_UNFUSED = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """Seconds for one token, if one device did it all. A stage's devices share them out."""
+
+    model: LanguageModel
+    machine: Machine
+
+    @functools.cached_property
+    def kernel(self) -> str | None:
+        """The attention kernel's name. Of several, the slowest one's."""
+        names = (choice.name for choice in self.machine.kernels(self.model))
+        return min(names, key=lambda name: _ATTENTION.get(name, _UNFUSED), default=None)
+
+    def chunks(self, layout: Layout) -> list[Work]:
+        """Each chunk's. The head goes both ways at once, in the last forward."""
+        work = [Work(*(len(c.layers) * n for n in self.layer(c.policy))) for c in layout.chunks]
+        work[-1] = work[-1]._replace(forward=work[-1].forward + self.head)
+        return work
+
+    def layer(self, policy: Policy) -> Work:
+        measured, values = self.machine.measured, self.model.layer_values
+        forward, backward, weights = self.model.pass_flops(policy)
+        in_forward, in_backward = self.model.attention_flops(policy)
+        first, second = (measured.forward, measured.backward) if measured else (None, None)
+        return Work(
+            self._seconds(forward - in_forward, in_forward, values, like=first),
+            self._seconds(backward - in_backward, in_backward, values, like=second),
+            self._seconds(weights, 0, 0, like=second),
+        )
+
+    @property
+    def head(self) -> float:
+        like = self.machine.measured.head if self.machine.measured else None
+        return self._seconds(3 * self.model.head_flops, 0, self.model.vocab_size, like)
+
+    def embedding(self, tokens: float) -> float:
+        """For a whole microbatch, since its gradient is added to the whole table's."""
+        if not (measured := self.machine.measured):
+            return 0
+        values = (tokens + self.model.vocab_size) * self.model.model_dims
+        return self._seconds(0, 0, values, like=measured.embedding)
+
+    def _seconds(
+        self, products: float, attention: float, values: float, like: Sample | None
+    ) -> float:
+        """What a measured sample took beyond its products is put down to its other arithmetic."""
+        seconds = products / self._product_speed + attention / self._attention_speed(self.kernel)
+        if not (like and self.machine.measured):
+            return seconds
+        its_speed = self._attention_speed(self.machine.measured.attention_kernel)
+        explained = like.product_flops / self._product_speed + like.attention_flops / its_speed
+        if explained > like.seconds:
+            return seconds * like.seconds / explained
+        return seconds + (like.seconds - explained) * values / like.values
+
+    @property
+    def _product_speed(self) -> float:
+        if self.machine.measured:
+            return self.machine.measured.product_flops
+        accelerator = self.machine.accelerator
+        is_halved = accelerator.platform == "gpu" and self.model.dtype == jnp.float32  # As TF32.
+        return accelerator.peak_flops * _EFFICIENCY[accelerator.platform] / (2 if is_halved else 1)
+
+    def _attention_speed(self, kernel: str | None) -> float:
+        measured = self.machine.measured
+        if measured and measured.attention_flops and kernel == measured.attention_kernel:
+            return measured.attention_flops
+        if self.machine.accelerator.platform == "cpu":
+            return self._product_speed
+        return self._product_speed * _ATTENTION.get(kernel or "", _UNFUSED)
