@@ -1,65 +1,79 @@
 """Compiles for a TPU or a GPU that is not there. Their compilers refuse much that the CPU's takes.
 
-`test_compilers.py` runs this in a process of its own, with a platform, and `nestings` or a seed.
+`test_compilers.py` runs this in a process of its own, with a topology and a case or a seed.
 """
 
+import contextlib
 import random
+import re
 import sys
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.experimental import topologies
 
 from paxlite import CheckpointPolicy
 from paxlite.errors import InputError
+from paxlite.hardware import mesh
+from paxlite.layers import Attention, DecoderBlock, FeedForward, Repeat, Rotary, kernels
+from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.planner import compiler
+from paxlite.planner.machine import Machine
+from paxlite.planner.topologies import Topology
 from paxlite.policy import spec_of
-from paxlite.stages.executor import Executor
-from paxlite.stages.rehearsal import Compilation
-from paxlite.train_step import TrainStep
 from tests import plain, test_cross
 from tests.layers.test_pipeline import OFFLOADING
 
-H100 = """
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-runtime_version { major: 12 minor: 9 }
-dnn_version_info { major: 9 minor: 22 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  device_memory_size: 85000000000  memory_bandwidth: 3350000000000  l2_cache_size: 52428800
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  registers_per_block_limit: 65536  registers_per_core_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472
-}
-"""
 # Large enough for the accelerators' kernels and tiles.
 SIZES = {"MODEL_DIMS": 256, "HIDDEN_DIMS": 512, "MAX_SEQ_LEN": 256}
 SIZES |= {"BlockwiseAttention.block_size": 128, "LanguageModel.loss_slice_tokens": 128}
-COMPILES_CUDNN = jax.__version__.startswith("0.10.")  # Later ones need a GPU for that.
-
-
-def eight_devices(platform):
-    if platform == "tpu":
-        return compiler.devices("v5e:2x4", slices=1)
-    return topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x8").devices
+KERNEL_CALL = re.compile(r'custom_call_target="(?:mosaic_gpu|__cudnn\$fmha|tpu_custom_call)')
 
 
 def offloads(policy):
     return bool(spec_of(policy).names_which_can_be_offloaded)
 
 
-def compile_nestings(devices):
+def nestings(topology, devices):
     where = jax.sharding.make_single_device_sharding(devices[0])
     placed = lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=where)
     x = placed(np.zeros((64, 128), np.float32))
     for stack, _ in OFFLOADING.values():
         variables = jax.tree.map(placed, jax.eval_shape(stack.init, jax.random.key(0), x))
         gradient = jax.jit(jax.grad(lambda v, x, stack=stack: (stack.apply(v, x) ** 2).sum()))
-        assert gradient.lower(variables, x).compile().memory_analysis().host_temp_size_in_bytes
+        compiled = gradient.lower(variables, x).compile(topology.options(uses_cudnn=False))
+        assert compiled.memory_analysis().host_temp_size_in_bytes
+
+
+def attention(topology, devices):
+    """Scanned layers so narrow that a byte for each query and key would be most of the scratch."""
+    alone = mesh.mesh_of(np.array(devices[:1]).reshape(1, 1, 1, 1))
+    where = jax.NamedSharding(alone, jax.P())
+    placed = lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=where)
+
+    def compiled(kernel, length):
+        layer = Attention(4, 1, 128, rotary=Rotary(), kernel=kernel)
+        block = DecoderBlock(nn.RMSNorm(), layer, FeedForward(512))
+        stack = Repeat(block, 2, CheckpointPolicy.SAVE_DOT_EXCEPT_LOGITS)
+        x = jax.ShapeDtypeStruct((1, length, 512), jnp.bfloat16)
+        ids = jax.ShapeDtypeStruct((1, length), jnp.int32)
+        variables = nn.meta.unbox(jax.eval_shape(lambda x: stack.init(jax.random.key(0), x), x))
+        total = lambda v, x, ids: stack.apply(v, x, ids, ids).astype(jnp.float32).sum()
+        with jax.sharding.use_abstract_mesh(alone.abstract_mesh), jax.default_device(devices[0]):
+            lowered = jax.jit(jax.grad(total)).lower(*jax.tree.map(placed, (variables, x, ids)))
+        return lowered.compile(topology.options(isinstance(kernel, kernels.CudnnAttention)))
+
+    # Each with its calls at the two lengths, and its loops: those over the layers, and over tiles.
+    expected = [(kernels.CudnnAttention(), [2, 8], 2), (BlockwiseAttention(), [0, 0], 4)]
+    if topology.name.startswith("h100"):
+        expected = [(kernels.MosaicGpuAttention(), [3, 3], 2)]
+    for kernel, calls, loops in expected:
+        both = compiled(kernel, 8192), compiled(kernel, 32768)
+        assert [len(KERNEL_CALL.findall(each.as_text())) for each in both] == calls, kernel
+        assert [each.as_text().count(" while(") for each in both] == [loops] * 2, kernel
+        short, long = (each.memory_analysis().temp_size_in_bytes for each in both)
+        assert long <= 4.4 * short, (kernel, short, long)
 
 
 def draw(seed):
@@ -69,36 +83,29 @@ def draw(seed):
     while True:
         files, macros = test_cross.draw_model(pick)
         macros |= test_cross.draw_layout(pick, schedule, policies) | SIZES
-        macros["PACKED_INPUT"] = pick([True, False]) or not COMPILES_CUDNN
-        macros["FPROP_DTYPE"] = pick(["float32", *["bfloat16"] * 3])
-        try:
+        macros["PACKED_INPUT"] = pick([True, True, False])
+        macros["FPROP_DTYPE"] = pick(["float32", *["bfloat16"] * 5])
+        with contextlib.suppress(InputError):
             return plain.experiment(*files, **macros), (files, macros)
-        except InputError:
-            continue
 
 
-class Everywhere(Compilation):
-    def is_local(self, stage):
-        return True
-
-
-def compile_a_step(devices, seed):
+def a_step(topology, devices, seed):
     experiment, settings = draw(seed)
     print(*settings, flush=True)
-    shape = experiment.mesh_shape().total
-    grid = np.reshape(devices[: shape.size], shape)
-    executor = Executor(experiment.model, experiment.pipelining, grid)
-    compilation, rows = Everywhere(executor.meshes), experiment.data.rows_per_step(shape.size)
-    TrainStep(executor, experiment.optimizer, seed=0).rehearse(compilation, rows, with_init=True)
+    machine = Machine.of(devices[0].device_kind, shape := experiment.mesh_shape())
+    is_fused = any(choice.name != "blockwise" for choice in machine.kernels(experiment.model))
+    assert is_fused == (experiment.model.dtype == jnp.bfloat16) or not topology.gpus
+    compilation = compiler.compiled(experiment, machine, topology, devices[: shape.total.size])
     for program, executable in compilation.executables().items():
         if program.kind == "forward" and program.owner.startswith("layers"):
             on_host = executable.memory_analysis().host_output_size_in_bytes
             assert bool(on_host) == offloads(experiment.layout.policy_on(program.stage))
+            assert bool(KERNEL_CALL.search(executable.as_text())) == is_fused
 
 
 if __name__ == "__main__":
-    platform, case = sys.argv[1:]
-    if case == "nestings":
-        compile_nestings(eight_devices(platform))
+    chosen, case = Topology.parse(sys.argv[1]), sys.argv[2]
+    if case.isdecimal():
+        a_step(chosen, chosen.devices(1), int(case))
     else:
-        compile_a_step(eight_devices(platform), int(case))
+        {"nestings": nestings, "attention": attention}[case](chosen, chosen.devices(1))

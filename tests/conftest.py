@@ -1,5 +1,6 @@
 """Every test, and every process that one starts, runs on CPU devices with shared caches."""
 
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -18,22 +19,30 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jax").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
+# Recording where each operation came from takes a tenth of the lowering.
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "1"
+
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
 from paxlite.cli.main import main  # noqa: E402
+from tests import sharing  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.devices()
+sharing.share_models()
+sharing.collect_garbage_rarely()
 
 
 pytest.register_assert_rewrite("tests.plain", "tests.runs")
 
 
 @pytest.fixture
-def paxlite(capsys, tmp_path, monkeypatch):
+def paxlite(capsys, tmp_path, monkeypatch, request):
     """Runs the command in this process, in an empty folder. Gives its status, output and log."""
     monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("unshared"):
+        sharing.share_programs(monkeypatch)
 
     def run(*arguments):
         status = main([str(argument) for argument in arguments])
@@ -42,11 +51,14 @@ def paxlite(capsys, tmp_path, monkeypatch):
     return run
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _free_compiled_programs():
     """Each compiled program holds memory maps, and a process can have only so many."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +67,9 @@ def unbroken(tmp_path_factory):
     from tests import runs
 
     folder = tmp_path_factory.mktemp("unbroken") / "run"
-    assert main(runs.flags(folder, CHECKPOINTS_TO_KEEP=None)) == 0
+    with pytest.MonkeyPatch.context() as patch:
+        sharing.share_programs(patch)
+        assert main(runs.flags(folder, CHECKPOINTS_TO_KEEP=None)) == 0
     return folder
 
 

@@ -1,6 +1,8 @@
 """The plain computations that the clever ones are tested against, and a small model to run."""
 
+import functools
 import json
+import types
 
 import flax.linen as nn
 import jax
@@ -11,6 +13,7 @@ import pytest
 from paxlite import CheckpointPolicy, config, jaxprs
 from paxlite.batch import Batch
 from paxlite.hardware import mesh
+from paxlite.stages import units
 from paxlite.stages.executor import Executor
 from paxlite.train_step import TrainStep
 
@@ -27,12 +30,16 @@ SMALL = {
     "WARMUP_STEPS": 2,
     "SHARDING_TOLERANCE": 0.1,  # Layers this narrow have large norms and biases.
 }
+ONE_OF_EACH_KIND = ("SAVE_EVERYTHING", "SAVE_NOTHING", "SAVE_ITERATION_INPUT", "OFFLOAD_DOTS")
+
+
+def slow_but_the_last(cases):
+    return [*(pytest.param(case, marks=pytest.mark.slow) for case in cases[:-1]), cases[-1]]
 
 
 def some_policies_quickly():
     """Every policy. All but one of each kind are left to `make test-all`."""
-    quick = ("SAVE_EVERYTHING", "SAVE_NOTHING", "SAVE_ITERATION_INPUT", "OFFLOAD_DOTS")
-    slow = lambda policy: [pytest.mark.slow] * (policy.name not in quick)
+    slow = lambda policy: [pytest.mark.slow] * (policy.name not in ONE_OF_EACH_KIND)
     return [pytest.param(policy, marks=slow(policy)) for policy in CheckpointPolicy]
 
 
@@ -76,15 +83,42 @@ def random_batch(seed, rows=8, length=8):
     )
 
 
+@functools.cache
+def _parts(model):
+    """The model's parts, each compiled once. The loops over the layers below stay in Python."""
+
+    def init_ends(key):
+        return nn.meta.unbox({"embedding": model.init_embedding(key), "head": model.init_head(key)})
+
+    def layer(weights, x, batch, key, index):
+        call = model.call(batch, key=key)
+        rngs = {name: jax.random.fold_in(key, index) for name, key in call.rngs.items()}
+        return model.block.apply({"params": weights}, x, **call.kwargs, rngs=rngs)
+
+    return types.SimpleNamespace(
+        init_ends=jax.jit(init_ends),
+        init_layer=jax.jit(lambda key, index: nn.meta.unbox(model.init_layer(key, index))),
+        embed=jax.jit(model.embed),
+        layer=jax.jit(layer),
+        logits=jax.jit(model.logits),
+    )
+
+
 def init(model, seed=0):
     """The weights, with the layers as a list."""
+    parts, key = _parts(model), jax.random.key(seed)
+    layers = [parts.init_layer(key, index) for index in range(model.num_layers)]
+    return jax.device_get(parts.init_ends(key) | {"layers": layers})
 
-    def make(key):
-        layers = [model.init_layer(key, i) for i in range(model.num_layers)]
-        ends = {"embedding": model.init_embedding(key), "head": model.init_head(key)}
-        return nn.meta.unbox(ends | {"layers": layers})
 
-    return jax.jit(make)(jax.random.key(seed))
+def placed(executor):
+    """`init`'s weights on the executor's devices. That spares compiling each stage's `init`."""
+    weights, by_unit = init(executor.model), {}
+    for unit in executor.units:
+        layers = [weights["layers"][index] for index in unit.layers]
+        own = jax.tree.map(lambda *w: np.stack(w), *layers) if layers else weights[unit.name]
+        by_unit[unit.name] = jax.device_put(own, units.shardings(unit.stored))
+    return by_unit
 
 
 def as_list(executor, by_unit):
@@ -99,18 +133,26 @@ def as_list(executor, by_unit):
 
 def logits(model, weights, batch, key=None):
     """From a loop over the layers."""
-    call, x = model.call(batch, key=key), model.embed(weights["embedding"], batch)
+    parts = _parts(model)
+    x = parts.embed(weights["embedding"], batch)
     for index, layer in enumerate(weights["layers"]):
-        rngs = {name: jax.random.fold_in(key, index) for name, key in call.rngs.items()}
-        x = model.block.apply({"params": layer}, x, **call.kwargs, rngs=rngs)
-    return model.logits({"table": weights["embedding"]["table"]} | weights["head"], x)
+        x = parts.layer(layer, x, batch, key, index)
+    return parts.logits({"table": weights["embedding"]["table"]} | weights["head"], x)
 
 
 def loss(model, weights, batch, key=None):
     """The mean loss, from all the logits at once."""
-    every = logits(model, weights, batch, key)
+    return _mean_loss(logits(model, weights, batch, key), batch)
+
+
+@jax.jit
+def _mean_loss(every, batch):
     losses = optax.softmax_cross_entropy_with_integer_labels(every, batch.targets)
     return (losses * batch.counted).sum() / batch.counted.sum()
+
+
+def loss_and_gradients(model, weights, batch, key=None):
+    return jax.value_and_grad(loss, argnums=1)(model, weights, batch, key)
 
 
 def train(experiment, batches, rule=None):
@@ -121,25 +163,24 @@ def train(experiment, batches, rule=None):
     rule = optax.chain(optax.clip_by_global_norm(settings.clip_norm), rule)
 
     @jax.jit
-    def step(weights, state, batch, steps_taken):
-        key = model.dropout_key(jax.random.key(0), steps_taken)
-        value, gradients = jax.value_and_grad(loss, argnums=1)(model, weights, batch, key)
+    def update(weights, state, gradients):
         updates, state = rule.update(gradients, state, weights)
-        return optax.apply_updates(weights, updates), state, (value, optax.tree.norm(gradients))
+        return optax.apply_updates(weights, updates), state, optax.tree.norm(gradients)
 
     weights, figures = init(model), []
-    state = rule.init(weights)
+    state = jax.jit(rule.init)(weights)
     for steps_taken, batch in enumerate(batches):
-        weights, state, pair = step(weights, state, batch, steps_taken)
-        figures.append(pair)
+        key = model.dropout_key(jax.random.key(0), steps_taken)
+        value, gradients = loss_and_gradients(model, weights, batch, key)
+        weights, state, norm = update(weights, state, gradients)
+        figures.append((value, norm))
     return np.array(figures), weights
 
 
 def train_in_stages(experiment, batches):
     """The same as `train`, from the product."""
     step, figures = train_step(experiment), []
-    step.compile(len(batches[0].tokens), with_init=True)
-    state = step.init()
+    state = step.init(placed(step.executor))
     for steps_taken, batch in enumerate(batches):
         state, summary = step(state, batch, steps_taken)
         figures.append((summary.loss, summary.grad_norm))

@@ -1,19 +1,16 @@
 """A small run with dropout on real text, and real processes to run it in."""
 
 import contextlib
-import os
 import shutil
 import socket
 import subprocess
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
-from tests import plain
+from tests import launcher, plain
 
 TESTS = Path(__file__).parent
 TEXT = TESTS / "checkpoints" / "text.txt"
@@ -26,14 +23,13 @@ EVALUATING = "paxlite.stages.executor:Executor.evaluate"
 SAVING = "paxlite.checkpoints.arrays:write"
 
 
+MACROS = {"TRAIN_FILES": TEXT, "EVAL_FILES": TEXT, "EVAL_INTERVAL_STEPS": 4, "EVAL_STEPS": 3}
+MACROS |= {"DROPOUT_RATE": 0.1, "NUM_STAGES": 2, "NUM_MICROBATCHES": 2, "MAX_STEPS": 10}
+MACROS |= {"CHECKPOINT_EVERY_N_STEPS": 2}
+
+
 def flags(folder, **macros):
-    run = {"TRAIN_FILES": TEXT, "EVAL_FILES": TEXT, "EVAL_INTERVAL_STEPS": 4, "EVAL_STEPS": 3}
-    run |= {"DROPOUT_RATE": 0.1, "NUM_STAGES": 2, "NUM_MICROBATCHES": 2, "MAX_STEPS": 10}
-    return [
-        "--gin_file=base.gin",
-        *plain.flags(**run | {"CHECKPOINT_EVERY_N_STEPS": 2} | macros),
-        f"--job_log_dir={folder}",
-    ]
+    return ["--gin_file=base.gin", *plain.flags(**MACROS | macros), f"--job_log_dir={folder}"]
 
 
 def history(folder):
@@ -73,24 +69,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@contextlib.contextmanager
-def started(arguments, fault="", **options):
-    command = [sys.executable, "-m", "paxlite", *map(str, arguments)]
-    command += [f"--gin_import={TESTS / 'faults.py'}"] if fault else []
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    environment = os.environ | {"FAULT": fault}
-    if fault.endswith("no_room"):
-        del environment["JAX_COMPILATION_CACHE_DIR"]  # Or a cut entry could be left in it.
-    with subprocess.Popen(command, env=environment, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+def started(arguments, fault="", cwd=None):
+    given = [*map(str, arguments), *[f"--gin_import={TESTS / 'faults.py'}"] * bool(fault)]
+    return contextlib.closing(launcher.Process(given, fault, cwd))
 
 
 def finish(process):
-    out, log = process.communicate(timeout=600)
-    return Result(process.returncode, out, log)
+    process.wait(600)
+    return Result(process.status, *process.output())
 
 
 def alone(arguments, fault=""):
@@ -116,13 +102,13 @@ def cluster(count, arguments, faults=None, folders=None, extra=None):
 
 
 def several(count, arguments, **by_rank):
-    with cluster(count, arguments, **by_rank) as processes, ThreadPoolExecutor(count) as pool:
-        return list(pool.map(finish, processes))
+    with cluster(count, arguments, **by_rank) as processes:
+        return list(map(finish, processes))
 
 
 def wait_for(condition, process):
     deadline = time.monotonic() + 300
     while not condition():
-        assert process.poll() is None, process.communicate()[1]
+        assert process.status is None, process.output()[1]
         assert time.monotonic() < deadline
         time.sleep(0.01)

@@ -12,20 +12,28 @@ import pytest
 
 from tests import runs
 
-PLUGINS = {"tpu": "libtpu", "gpu": "jax_cuda12_plugin"}
+pytestmark = pytest.mark.compiler
+
+TPU, H100, A100 = "v5e:2x4", "h100:8", "a100:8"
+CASES = [(TPU, "nestings"), (H100, "nestings"), (H100, "attention"), (A100, "attention")]
+CASES += [(t, str(n)) for n in range(int(os.environ.get("DRAWS", 1))) for t in (TPU, H100, A100)]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", ["nestings", *map(str, range(int(os.environ.get("DRAWS", 1))))])
-@pytest.mark.parametrize("platform", PLUGINS)
-def test_it_compiles(platform, case):
-    if not importlib.util.find_spec(PLUGINS[platform]):
-        pytest.skip(f"It needs {PLUGINS[platform]}.")
-    command = [*runs.without_network(), sys.executable, "-m", "tests.compilers", platform, case]
+def in_isolation(topology, *arguments):
+    """Runs Python where it can reach no other host, if the topology's compiler is installed."""
+    plugin = "libtpu" if topology.startswith("v") else "jax_cuda12_plugin"
+    if not importlib.util.find_spec(plugin):
+        pytest.skip(f"It needs {plugin}.")
+    command = [*runs.without_network(), sys.executable, *arguments]
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    environment["XLA_FLAGS"] += " --xla_gpu_autotune_level=0"  # Tuning runs kernels.
     done = subprocess.run(
         command, cwd=runs.TESTS.parent, env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "host compute" not in done.stderr  # XLA's very slow way with a misplaced value.
+    return done
+
+
+@pytest.mark.parametrize(("topology", "case"), CASES)
+def test_it_compiles(topology, case):
+    in_isolation(topology, "-m", "tests.compilers", topology, case)

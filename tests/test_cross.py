@@ -1,13 +1,13 @@
-"""Every feature at once, drawn at random, gives plain `jax.grad`'s result or a clear refusal.
+"""Every feature at once, drawn at random, gives plain `jax.grad`'s result.
 
 `DRAWS=300 pytest tests/test_cross.py` draws more.
 """
 
+import itertools
 import os
 import random
 
 import jax
-import jax.flatten_util
 import numpy as np
 import optax
 import pytest
@@ -17,7 +17,7 @@ from paxlite.errors import InputError
 from paxlite.train_step import weights_of
 from tests import plain
 
-DRAWS, QUICK = int(os.environ.get("DRAWS", 6)), 2
+DRAWS, QUICK = int(os.environ.get("DRAWS", 6)), 1
 SCHEDULES = ["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv", "spmd"]
 FOR_ANY_BLOCK = ["save_everything", "save_dot_only", "save_nothing", "save_iteration_input"]
 
@@ -91,52 +91,66 @@ def grounds_for_refusal(macros):
     return [macro for macro, applies in grounds.items() if applies]
 
 
+def draw(seed):
+    """Files and macros, for each of the schedules in turn."""
+    pick = random.Random(seed).choice
+    while True:
+        files, macros = draw_model(pick)
+        policies = FOR_ANY_BLOCK if "BLOCK" in macros else list(map(str, CheckpointPolicy))
+        yield files, macros | draw_layout(pick, SCHEDULES[seed % len(SCHEDULES)], policies)
+
+
+def is_refused(files, macros):
+    """A refusal must have grounds that the docs give, and the run that it refuses is no pass."""
+    grounds = grounds_for_refusal(macros)
+    try:
+        plain.experiment(*files, **macros)
+    except InputError as error:
+        assert str(error).startswith("command line: ")
+        assert any(macro in str(error) for macro in grounds), (macros, error)
+        return True
+    assert grounds in ([], ["MAX_LIVE_MICROBATCHES"]), macros  # That limit may not be reached.
+    return False
+
+
 def plain_loss_and_gradient(model, weights, batch):
     key = model.dropout_key(jax.random.key(0), 0)
-    plain_loss = lambda weights: plain.loss(model, weights, batch, key)
-    loss, gradient = jax.jit(jax.value_and_grad(plain_loss))(weights)
-    return loss, jax.flatten_util.ravel_pytree(gradient)[0]
+    loss, gradient = plain.loss_and_gradients(model, weights, batch, key)
+    return loss, flat(gradient)
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(jax.device_get(tree))])
 
 
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK)) for n in range(DRAWS)]
 )
-def test_a_random_run_agrees_with_plain_jax_or_is_refused(seed):
-    pick = random.Random(seed).choice
-    files, macros = draw_model(pick)
-    policies = FOR_ANY_BLOCK if "BLOCK" in macros else list(map(str, CheckpointPolicy))
-    macros |= draw_layout(pick, SCHEDULES[seed % len(SCHEDULES)], policies)
+def test_a_random_run_agrees_with_plain_jax(seed):
+    runnable = (each for each in itertools.islice(draw(seed), 20) if not is_refused(*each))
+    files, macros = next(runnable, (None, None))
+    assert macros, "Twenty draws in a row were refused."
     print(files, macros)
-    try:
-        experiment = plain.experiment(*files, **macros)
-    except InputError as error:
-        assert str(error).startswith("command line: ")
-        assert any(macro in str(error) for macro in grounds_for_refusal(macros))
-        print("Refused:", error)
-        return
-
+    experiment = plain.experiment(*files, **macros)
     model, step = experiment.model, plain.train_step(experiment)
     batch = plain.random_batch(seed, rows=macros["BATCH_SIZE"])
-    step.compile(len(batch.tokens), with_init=True)
-    state, inputs = step.init(), step.executor.place(batch)
+    state, inputs = step.init(plain.placed(step.executor)), step.executor.place(batch)
     sums, tally = step.executor.gradients(weights_of(state), inputs)
     weights, gradients = (plain.as_list(step.executor, x) for x in (weights_of(state), sums))
     state, summary = step.update(state, sums, tally, inputs)
 
     loss, expected = plain_loss_and_gradient(model, weights, batch)
-    flat, norm = jax.flatten_util.ravel_pytree(gradients)[0], np.linalg.norm(expected)
-    tolerance = 1e-4
+    norm, tolerance = np.linalg.norm(expected), 1e-4
     if model.dtype != np.float32:
-        # Each rounds in another order, so they can differ by as much as rounding moves either.
+        # Each rounds in another order, so they can differ by what rounding does, within reason.
         precise = plain.experiment(*files, **macros | {"FPROP_DTYPE": "float32"}).model
         rounding = plain_loss_and_gradient(precise, weights, batch)[1] - expected
-        tolerance = max(0.05, np.linalg.norm(rounding) / norm)
-    assert np.linalg.norm(flat / batch.counted.sum() - expected) < tolerance * norm
+        tolerance = np.clip(np.linalg.norm(rounding) / norm, 0.05, 0.1)
+    assert np.linalg.norm(flat(gradients) / batch.counted.sum() - expected) < tolerance * norm
     np.testing.assert_allclose(summary.grad_norm, norm, rtol=tolerance)
     np.testing.assert_allclose(summary.loss, loss, rtol=min(tolerance, 0.01))
 
     # Adam's first moment is now a tenth of the clipped gradient, wherever the state lies.
     moments = {name: optax.tree.get(unit.optimizer, "mu") for name, unit in state.items()}
-    moments = jax.flatten_util.ravel_pytree(plain.as_list(step.executor, moments))[0]
+    moments = flat(plain.as_list(step.executor, moments))
     assert np.linalg.norm(10 * max(1, norm) * moments - expected) < tolerance * norm
-    jax.clear_caches()

@@ -11,12 +11,14 @@ from paxlite.train_step import weights_of
 from tests import plain
 
 BATCHES = [plain.random_batch(seed) for seed in range(20)]
+# What the block computes is nothing to the update, and this one compiles quickly.
+MIXER = {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_dot_only"}
 
 
 def update_with(gradient_values, loss=1.0, **macros):
     """One update, in which each named unit's gradient has one entry that is not zero."""
     step = plain.train_step(plain.experiment(NUM_STAGES=2, TIE_EMBEDDINGS=False, **macros))
-    state = step.init()
+    state = step.init(plain.placed(step.executor))
     before = jax.tree.map(np.array, state)
     gradients = jax.tree.map(jnp.zeros_like, weights_of(state))
     for name, value in gradient_values.items():
@@ -45,22 +47,24 @@ def test_a_step_that_is_not_finite_on_one_stage_changes_no_stage(gradient, loss)
 
 def test_a_tied_table_on_two_stages_is_summed_counted_and_decayed_once():
     # At a higher rate, 20 steps magnify rounding. A second decay would move the table by 2e-3.
-    one, two = (plain.experiment(NUM_STAGES=n, LEARNING_RATE=1e-3) for n in (1, 2))
+    one, two = (plain.experiment(NUM_STAGES=n, LEARNING_RATE=1e-3, **MIXER) for n in (1, 2))
     runs = [plain.train_in_stages(experiment, BATCHES) for experiment in (one, two)]
     plain.assert_close(runs[1], runs[0], 1e-4)
     plain.assert_close(runs[1], plain.train(one, BATCHES), 1e-4)
     assert "table" not in runs[1][1]["head"]
 
 
-@pytest.mark.parametrize("stages", [pytest.param(1, marks=pytest.mark.slow), 3])
-@pytest.mark.parametrize(
-    "name", ["lamb", "adafactor", pytest.param("contrib.muon", marks=pytest.mark.slow)]
-)
-def test_an_optimizer_sees_a_plain_list_of_layers(name, stages):
+@pytest.mark.parametrize("name", plain.slow_but_the_last(["contrib.muon", "adafactor", "lamb"]))
+def test_an_optimizer_sees_a_plain_list_of_layers(name):
     options = {"min_dim_size_to_factor": 8} if name == "adafactor" else {}
     bound = {f"optax.{name}.{option}": value for option, value in options.items()}
     experiment = plain.experiment(
-        OPTIMIZER=f"@optax.{name}", WEIGHT_DECAY=0, NUM_STAGES=stages, **bound
+        OPTIMIZER=f"@optax.{name}",
+        WEIGHT_DECAY=0,
+        NUM_STAGES=2,
+        LAYER_SPLIT=[3, 1],
+        **MIXER,
+        **bound,
     )
     factory = optax.contrib.muon if "muon" in name else getattr(optax, name)
     rule = factory(experiment.optimizer.schedule, **options)
@@ -91,7 +95,8 @@ def test_the_default_schedule():
 
 
 def test_the_optimizers_state_lies_in_host_memory_stage_by_stage():
-    step = plain.train_step(plain.experiment(NUM_STAGES=2, OFFLOAD_OPTIMIZER=[True, False]))
+    macros = {"NUM_STAGES": 2, "LAYER_SPLIT": [2, 2], "OFFLOAD_OPTIMIZER": [True, False]}
+    step = plain.train_step(plain.experiment(**MIXER, **macros))
     state, _ = step(step.init(), plain.random_batch(0), 0)
     for unit in step.executor.units:
         weights, moments = (

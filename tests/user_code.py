@@ -4,8 +4,11 @@ from os import system  # noqa: F401  (A gin file must not be able to reach it.)
 
 import flax.linen as nn
 import gin
+import jax
 import jax.numpy as jnp
 import optax
+
+from paxlite.layers.blockwise import BlockwiseAttention
 
 
 class Mixer(nn.Module):
@@ -76,3 +79,12 @@ def last_first(layout, microbatches):
 
 def no_backward(layout, microbatches):
     return [[("F", stage, 0)] for stage in range(layout.num_stages)]
+
+
+def ignores_segments(q, k, v, segment_ids, window):
+    return BlockwiseAttention(4)(q, k, v, jnp.ones_like(segment_ids), window)
+
+
+def plain_kernel(q, k, v, segment_ids, window):
+    same = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
+    return jax.nn.dot_product_attention(q, k, v, mask=same, is_causal=True)

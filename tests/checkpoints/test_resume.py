@@ -44,8 +44,14 @@ def test_a_finished_run_says_so_and_changes_nothing(paxlite, copy):
 @pytest.mark.parametrize(
     "layout",
     [
-        {"NUM_STAGES": 1, "USE_REPEATED_LAYER": False, "FUSED_QKV": True, "NUM_KV_HEADS": 2},
-        {"PIPELINE_SCHEDULE": "spmd", "CHUNKS_PER_STAGE": 2, "ICI_MESH_SHAPE": [2, 1, 2, 2]},
+        pytest.param(
+            {"NUM_STAGES": 1, "USE_REPEATED_LAYER": False, "FUSED_QKV": True, "NUM_KV_HEADS": 2},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            {"PIPELINE_SCHEDULE": "spmd", "CHUNKS_PER_STAGE": 2, "ICI_MESH_SHAPE": [2, 1, 2, 2]},
+            marks=pytest.mark.slow,
+        ),
         {
             "LAYER_SPLIT": [1, 3],
             "CHECKPOINT_POLICY": "offload_dots",

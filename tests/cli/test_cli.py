@@ -106,6 +106,7 @@ def test_the_layers_and_the_config_command_start_no_backend():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_random_tokens_need_none_of_the_data_libraries(tmp_path):
     absent = ["grain", "sentencepiece", "tokenizers", "tensorboardX"]
     script = f"import sys; sys.modules |= dict.fromkeys({absent}); import paxlite.__main__"
@@ -115,11 +116,15 @@ def test_random_tokens_need_none_of_the_data_libraries(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["tiny.gin", "tiny_llama.gin", "tiny_nested.gin"])
+@pytest.mark.parametrize("name", ["tiny_llama.gin", "tiny_nested.gin"])
 def test_the_tiny_files_learn(tmp_path, name):
     given = [f"--gin_file={name}", "--gin.MAX_STEPS=100", "--job_log_dir=run"]
     python("-m", "paxlite", *given, cwd=tmp_path, env=OPTIMISED).check_returncode()
-    losses = [row["loss"] for row in plain.metrics(tmp_path / "run")]
+    assert_it_has_learnt(tmp_path / "run")
+
+
+def assert_it_has_learnt(folder):
+    losses = [row["loss"] for row in plain.metrics(folder)]
     assert losses[0] == pytest.approx(5.5, abs=0.1)
     assert np.mean(losses[-10:]) < 3.0
 
@@ -143,7 +148,8 @@ def test_a_wheel_runs_a_shipped_file_in_an_empty_folder(tmp_path):
     built = python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", source)
     assert built.returncode == 0, built.stderr
     assert (tmp_path / "site/paxlite/gin/base.gin").exists()
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    given = ["--gin_file=gin/tiny.gin", "--gin.MAX_STEPS=1"]
+    environment = OPTIMISED | {"PYTHONPATH": str(tmp_path / "site")}
+    given = ["--gin_file=gin/tiny.gin", "--gin.MAX_STEPS=100", "--job_log_dir=run"]
     result = python(tmp_path / "site/bin/paxlite", *given, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
+    assert_it_has_learnt(tmp_path / "run")

@@ -188,13 +188,15 @@ def test_a_decorated_block_and_optimizer_keep_their_bindings():
     ],
     ids=["pipeline(repeat)", "repeat(pipeline)", "repeat(pipeline(repeat))"],
 )
-def test_each_nesting_is_shorthand_for_a_layout_and_trains(tree, layers):
+def test_each_nesting_is_shorthand_for_a_layout(tree, layers):
     sizes = {"Repeat.num_repeats": 2, "Pipeline.num_stages": 2, "Pipeline.num_microbatches": 2}
     policies = {"Pipeline.checkpoint_policy": "[offload_dots, save_nothing]"}
-    rate = {"LEARNING_RATE": 1e-3}  # Adam magnifies the rounding of a gradient near zero.
-    experiment = plain.experiment(NUM_LAYERS=99, **tree, **sizes, **policies, **rate)
+    experiment = plain.experiment(NUM_LAYERS=99, **tree, **sizes, **policies)
     assert [experiment.layout.layers_on(stage) for stage in (0, 1)] == layers
     assert experiment.layout.policy_on(1) is CheckpointPolicy.SAVE_NOTHING
-    batches = [plain.random_batch(0)] * 2
-    expected, _ = plain.train(plain.experiment(**rate), batches)
-    np.testing.assert_allclose(plain.train_in_stages(experiment, batches)[0], expected, rtol=1e-4)
+    # Nothing is left of the tree but these macros, so it trains as they do.
+    passes = 1 if layers[0] == [0, 1] else 2
+    macros = {"NUM_STAGES": 2, "NUM_MICROBATCHES": 2, "CHUNKS_PER_STAGE": passes}
+    macros |= {"LAYER_SPLIT": [2 // passes] * 2 * passes}
+    longhand = plain.experiment(CHECKPOINT_POLICY="[offload_dots, save_nothing]", **macros)
+    assert (experiment.model, experiment.pipelining) == (longhand.model, longhand.pipelining)

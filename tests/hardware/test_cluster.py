@@ -13,6 +13,7 @@ def assert_all(results, status):
     assert [r.status for r in results] == [status] * len(results), "\n".join(r.log for r in results)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_stops_both_at_one_step_and_one_process_goes_on(paxlite, unbroken):
     leader, other = results = runs.several(
         2, runs.flags("run"), faults={1: f"{runs.STEP}:5:SIGTERM"}
@@ -45,9 +46,8 @@ def test_four_stages_on_two_processes_go_on_as_one_stage_and_on_four_processes(p
     [
         {"DCN_MESH_SHAPE": {"replica": 2}},
         {"PIPELINE_SCHEDULE": "spmd"},
-        {"PIPELINE_SCHEDULE": "interleaved"},
     ],
-    ids=["replicas across hosts", "spmd", "interleaved"],
+    ids=["replicas across hosts", "spmd"],
 )
 def test_other_ways_to_span_processes(copy, unbroken, layout):
     assert_all(runs.several(2, [*runs.flags(copy, **layout), "--checkpoint_step=6"]), 0)
@@ -58,8 +58,8 @@ def test_other_ways_to_span_processes(copy, unbroken, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("count", "schedule"), [(2, "zero_bubble"), (4, "zbv")])
-def test_split_backward_passes_span_processes(copy, unbroken, count, schedule):
+@pytest.mark.parametrize(("count", "schedule"), [(2, "interleaved"), (4, "zbv")])
+def test_several_chunks_and_split_backward_passes_span_processes(copy, unbroken, count, schedule):
     """With four, each process skips the transfers that it has no part in."""
     given = runs.flags(copy, NUM_STAGES=count, PIPELINE_SCHEDULE=schedule)
     assert_all(runs.several(count, [*given, "--checkpoint_step=6"]), 0)
@@ -70,7 +70,7 @@ def test_split_backward_passes_span_processes(copy, unbroken, count, schedule):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_death_during_a_save_ends_the_others_and_the_last_checkpoint_opens(paxlite, victim):
     # No other limit could end the survivor before `runs.finish` gives up on it.
-    given = runs.flags("run", PEER_TIMEOUT_SECONDS=10, STEP_TIMEOUT_SECONDS=None)
+    given = runs.flags("run", PEER_TIMEOUT_SECONDS=6, STEP_TIMEOUT_SECONDS=None)
     results = runs.several(2, given, faults={victim: f"{runs.SAVING}:2:SIGKILL"})
     assert results[victim].status == -9
     assert results[1 - victim].status not in (0, 130, 143)
@@ -79,7 +79,7 @@ def test_a_death_during_a_save_ends_the_others_and_the_last_checkpoint_opens(pax
 
 @pytest.mark.slow
 def test_a_death_during_a_step_ends_the_other_without_a_traceback(tmp_path):
-    given = runs.flags(tmp_path, PEER_TIMEOUT_SECONDS=10, CHECKPOINT_EVERY_N_STEPS=0)
+    given = runs.flags(tmp_path, PEER_TIMEOUT_SECONDS=6, CHECKPOINT_EVERY_N_STEPS=0)
     survivor, _ = runs.several(2, given, faults={1: f"{runs.ACTION}:14:SIGKILL"})
     assert survivor.status not in (0, 130, 143)
     assert "Traceback" not in survivor.log, survivor.log
@@ -87,7 +87,7 @@ def test_a_death_during_a_step_ends_the_other_without_a_traceback(tmp_path):
 
 @pytest.mark.slow
 def test_a_hang_on_one_process_ends_all(tmp_path):
-    given = runs.flags(tmp_path, PEER_TIMEOUT_SECONDS=10, STEP_TIMEOUT_SECONDS=5)
+    given = runs.flags(tmp_path, PEER_TIMEOUT_SECONDS=6, STEP_TIMEOUT_SECONDS=5)
     results = runs.several(2, given, faults={1: f"{runs.STEP}:1:hang"})
     assert all(result.status not in (0, 130, 143) for result in results)
     assert any("STEP_TIMEOUT_SECONDS" in result.log for result in results)
@@ -140,7 +140,9 @@ def test_processes_that_see_other_files_are_refused(tmp_path, text, message):
 @pytest.mark.slow
 def test_deep_queues_across_processes_with_several_devices_do_not_hang(tmp_path):
     deep = {"NUM_MICROBATCHES": 64, "BATCH_SIZE": 128, "PIPELINE_SCHEDULE": "gpipe", "MAX_STEPS": 4}
-    assert_all(runs.several(2, runs.flags(tmp_path, ICI_MESH_SHAPE=[2, 1, 2, 1], **deep)), 0)
+    deep |= {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_dot_only", "LAYER_SPLIT": [2, 2]}
+    given = runs.flags(tmp_path, ICI_MESH_SHAPE=[2, 1, 2, 1], **deep)
+    assert_all(runs.several(2, [*given, f"--gin_import={runs.TESTS / 'user_code.py'}"]), 0)
 
 
 @pytest.mark.parametrize(

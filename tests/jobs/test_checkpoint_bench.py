@@ -33,8 +33,11 @@ def test_rounds_are_recorded_and_leave_nothing_to_resume_from(paxlite):
     assert not list(Path("run").iterdir())
 
 
-def test_each_process_writes_its_own_share_and_its_own_file(tmp_path):
+@pytest.mark.parametrize("axis", ["data", "replica"])
+def test_each_process_writes_its_own_share_and_its_own_file(tmp_path, axis):
+    """Replicas hold the same state, and share out the writing."""
     given = ["--parameters=1M", "--rounds=1", f"--metrics_path={tmp_path}/csv"]
+    given.append(f"--gin.ICI_MESH_SHAPE={{{axis}: 2}}")
     results = runs.several(2, ["checkpoint_bench", *given, f"--job_log_dir={tmp_path}"])
     assert [result.status for result in results] == [0, 0], results
     assert [row["rank"] for row in table(tmp_path / "csv")] == ["0", "1"]

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from paxlite.jobs import sampling
-from paxlite.train_step import weights_of
 from tests import plain
 
 
@@ -18,7 +17,7 @@ from tests import plain
 )
 def test_a_token_at_a_time_gives_the_logits_of_the_whole_row(files, macros):
     experiment = plain.experiment(*files, **macros)
-    model, weights = experiment.model, weights_of(plain.train_step(experiment).init())
+    model, weights = experiment.model, plain.placed(plain.train_step(experiment).executor)
     ones = np.ones((1, 8), np.int32)
     row = plain.random_batch(0, rows=1)._replace(segment_ids=ones, positions=ones.cumsum(1) - 1)
     decoder = sampling.Decoder(model, weights, 8)

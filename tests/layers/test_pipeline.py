@@ -14,7 +14,13 @@ from paxlite import CheckpointPolicy, PolicySpec
 from paxlite.layers import Attention, DecoderBlock, FeedForward, Pipeline, Repeat
 from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.layers.stack import block_of
-from tests.plain import assert_close, product_flops, some_policies_quickly
+from tests.plain import (
+    ONE_OF_EACH_KIND,
+    assert_close,
+    product_flops,
+    slow_but_the_last,
+    some_policies_quickly,
+)
 
 KEY = jax.random.key(0)
 X = jax.random.normal(jax.random.key(1), (4, 6, 8))
@@ -23,6 +29,7 @@ DECODER = DecoderBlock(
     Attention(num_heads=2, init_std=0.3, kernel=BlockwiseAttention(3)),
     FeedForward(16, init_std=0.3),
 )
+DECODER_LAYER = jax.jit(lambda weights, x: DECODER.apply({"params": weights}, x))
 
 
 class Block(nn.Module):
@@ -53,19 +60,26 @@ def layers_of(variables, block):
 
 
 def assert_matches_a_loop(stack, block, *args, **kwargs):
-    def loop(variables, x):
-        for layer in layers_of(variables, block):
-            x = block.apply({"params": layer}, x, *args, **kwargs)
-        return x
+    random = np.random.default_rng(0)
+    shapes = jax.eval_shape(lambda: stack.init(KEY, X, *args, **kwargs))
+    variables = jax.tree.map(lambda w: 0.3 * random.standard_normal(w.shape, np.float32), shapes)
 
-    def output_and_gradients(function):
-        y, pullback = jax.vjp(function, variables, X)
+    @jax.jit
+    def stacked(variables, x):
+        y, pullback = jax.vjp(lambda v, x: stack.apply(v, x, *args, **kwargs), variables, x)
         return y, pullback(jnp.cos(y))
 
-    variables = jax.jit(lambda: stack.init(KEY, X, *args, **kwargs))()
-    stacked = lambda variables, x: stack.apply(variables, x, *args, **kwargs)
-    run = jax.jit(output_and_gradients, static_argnums=0)
-    assert_close(run(stacked), run(loop), 1e-4)
+    def loop(layers, x):
+        for weights in layers:
+            x = one_layer(weights, x)
+        return x
+
+    one_layer = jax.jit(lambda w, x: block.apply({"params": w}, x, *args, **kwargs))
+    if block is DECODER:
+        one_layer = DECODER_LAYER
+    y, pullback = jax.vjp(loop, layers_of(variables, block), X)
+    found, (d_variables, dx) = jax.device_get(stacked(variables, X))
+    assert_close((found, (layers_of(d_variables, block), dx)), (y, pullback(jnp.cos(y))), 1e-4)
 
 
 @pytest.mark.parametrize("nesting", NESTINGS)
@@ -75,7 +89,7 @@ def test_matches_a_loop_with_arguments_cut_to_the_microbatch(nesting):
     assert_matches_a_loop(stack, Block(), shift, scale=jnp.float32(0.5), act="sin")
 
 
-@pytest.mark.parametrize("nesting", THE_THREE)
+@pytest.mark.parametrize("nesting", slow_but_the_last(THE_THREE))
 def test_a_different_policy_on_each_stage_matches_a_loop(nesting):
     policies = [CheckpointPolicy.OFFLOAD_DOTS, CheckpointPolicy.SAVE_ITERATION_INPUT]
     assert_matches_a_loop(NESTINGS[nesting](DECODER, policies), DECODER)
@@ -124,13 +138,16 @@ def test_a_nest_that_offloads_keeps_one_copy_of_its_weights(passes, layers):
     assert size(kept) < 1.1 * size(variables)
 
 
-@pytest.mark.parametrize("policy", CheckpointPolicy, ids=str)
+@pytest.mark.parametrize("policy", some_policies_quickly(), ids=str)
 def test_every_policy_matches_a_loop(policy):
     assert_matches_a_loop(Pipeline(Repeat(DECODER, 1), 2, 2, policy), DECODER)
 
 
 def test_every_layer_has_its_own_weights_whatever_the_nesting():
-    weights = [layers_of(jax.jit(n(Block()).init)(KEY, X), Block()) for n in NESTINGS.values()]
+    weights = [
+        layers_of(jax.device_get(jax.jit(n(Block()).init)(KEY, X)), Block())
+        for n in NESTINGS.values()
+    ]
     for other in weights[1:]:
         jax.tree.map(np.testing.assert_array_equal, other, weights[0])
     assert len({layer["Dense_0"]["kernel"].tobytes() for layer in weights[0]}) == 8
@@ -191,10 +208,12 @@ def gradient_flops(stack, x=X):
 def test_nesting_adds_no_recomputation(policy):
     # With 4 microbatches on 2 stages there are 5 ticks, so the idle slots add a quarter.
     flat = gradient_flops(Repeat(DECODER, 8, policy))
-    for nesting in THE_THREE:
+    # The rest differ from OFFLOAD_DOTS or SAVE_NOTHING only by their names, so one nesting will do.
+    in_turn = [THE_THREE[list(CheckpointPolicy).index(policy) % 3]]
+    for nesting in THE_THREE if policy.name in ONE_OF_EACH_KIND else in_turn:
         assert gradient_flops(NESTINGS[nesting](DECODER, policy)) <= flat * 5 / 4
-    forward = product_flops(lambda: Repeat(DECODER, 8).init_with_output(KEY, X)[0])
-    assert flat <= gradient_flops(Repeat(DECODER, 8)) + forward * 8 / 9  # Init runs a ninth layer.
+    forward = 8 * product_flops(DECODER_LAYER, jax.eval_shape(DECODER.init, KEY, X)["params"], X)
+    assert flat <= gradient_flops(Repeat(DECODER, 8)) + forward
 
 
 def test_each_stage_recomputes_by_its_own_policy():

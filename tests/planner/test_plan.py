@@ -8,13 +8,14 @@ import jax
 import pytest
 
 from paxlite import CheckpointPolicy, config
+from paxlite.layers.fused import mosaic_gpu
 from paxlite.planner.request import Request
 from paxlite.stages.executor import Step
 from paxlite.stages.runtime import Program
 from paxlite.train_step import weights_of
 from tests import plain, runs
 
-SCHEDULES = ["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv", "spmd"]
+SCHEDULES = ["zero_bubble", "1f1b", "gpipe", "interleaved", "1f1b", "zero_bubble", "zbv", "spmd"]
 MESHES = [[2, 1, 1, 1], [2, 1, 2, 2], [2, 2, 1, 2]]
 LARGER = {"MODEL_DIMS": 64, "HIDDEN_DIMS": 128, "MAX_SEQ_LEN": 16, "NUM_STAGES": 2}
 
@@ -22,8 +23,8 @@ LARGER = {"MODEL_DIMS": 64, "HIDDEN_DIMS": 128, "MAX_SEQ_LEN": 16, "NUM_STAGES":
 def measured(experiment):
     """The most that one device of each stage really holds in a step, by what it is held for."""
     step = plain.train_step(experiment)
-    step.compile(8, with_init=True)
-    executor, state, peaks = step.executor, step.init(), collections.Counter()
+    executor, peaks = step.executor, collections.Counter()
+    state = step.init(plain.placed(executor))
     running = Step(executor, weights_of(state), executor.place(plain.random_batch(0, length=16)))
     firsts = {
         device: s
@@ -45,14 +46,14 @@ def measured(experiment):
 
 
 def cases():
-    """Every policy twice and every schedule at least four times, on several meshes."""
+    """Every policy and every schedule, on several meshes."""
     policies = list(CheckpointPolicy)
-    for index, policy in enumerate(policies):
-        schedule, other = SCHEDULES[index % 6], policies[index - 5]
-        macros = {"PIPELINE_SCHEDULE": schedule, "ICI_MESH_SHAPE": MESHES[index // 2 % 3]}
-        macros["CHECKPOINT_POLICY"] = f"[{policy}, {policy if schedule == 'spmd' else other}]"
-        macros["USE_REPEATED_LAYER"] = index % 5 != 4
-        marks = [pytest.mark.slow] * (index not in (0, 3, 12))
+    pairs = [*zip(policies[:7], policies[:6:-1], strict=True), [CheckpointPolicy.OFFLOAD_DOTS] * 2]
+    for index, (schedule, pair) in enumerate(zip(SCHEDULES, pairs, strict=True)):
+        macros = {"PIPELINE_SCHEDULE": schedule, "ICI_MESH_SHAPE": MESHES[index % 3]}
+        macros["CHECKPOINT_POLICY"] = f"[{', '.join(pair)}]"
+        macros["USE_REPEATED_LAYER"] = index != 4
+        marks = [pytest.mark.slow] * bool(index)
         yield pytest.param(macros, id="-".join(map(str, macros.values())), marks=marks)
 
 
@@ -107,17 +108,32 @@ def test_a_gpu_can_offload_only_as_much_as_xla_pins():
 
 
 @pytest.mark.parametrize(
-    ("schedule", "policy", "warns"),
+    ("kind", "dtype", "kernel", "most"),
     [
-        ("spmd", "offload_dots", True),
-        ("spmd", "save_nothing", False),
-        ("1f1b", "offload_dots", False),
+        ("H100", "bfloat16", "mosaic_gpu", 0.48),
+        ("A100", "bfloat16", "cudnn", 0.48),
+        ("TPU v5p", "bfloat16", "splash", 0.65),
+        ("H100", "float32", "blockwise", 0.12),
+        ("Trainium2", "bfloat16", "blockwise", 0.12),
     ],
 )
-def test_an_estimate_that_is_known_to_be_low_says_so(paxlite, schedule, policy, warns):
-    given = [f"--gin.PIPELINE_SCHEDULE='{schedule}'", f"--gin.CHECKPOINT_POLICY={policy}"]
-    status, _, log = paxlite("plan", "--gin_file=tiny.gin", *given)
-    assert (status, "check it with --topology" in log) == (0, warns)
+def test_a_plan_names_its_kernel_and_promises_no_more_than_the_peers_have_measured(
+    paxlite, monkeypatch, kind, dtype, kernel, most
+):
+    monkeypatch.setattr(mosaic_gpu, "_has_tokamax", lambda: True)
+    macros = {"NUM_LAYERS": 8, "BATCH_SIZE": 4, "DEVICE_KIND": repr(kind), "FPROP_DTYPE": dtype}
+    given = [f"--gin.{name}={value}" for name, value in macros.items()]
+    status, out, log = paxlite("plan", "--gin_file=llama3_8b.gin", *given, "--json")
+    plan = json.loads(out)
+    assert (status, plan["attention_kernel"]) == (0, kernel), log
+    assert most / 2 < plan["estimated_mfu"] <= most
+
+
+def test_a_plan_names_the_users_own_kernel(paxlite):
+    given = ["--gin_import=tests.user_code", "--gin.ATTENTION_KERNEL=@ignores_segments"]
+    assert (
+        json.loads(paxlite("plan", *given, "--json")[1])["attention_kernel"] == "ignores_segments"
+    )
 
 
 def test_the_table_says_which_stage_does_not_fit_and_the_plot_is_drawn(paxlite):
@@ -142,6 +158,10 @@ def test_the_table_says_which_stage_does_not_fit_and_the_plot_is_drawn(paxlite):
         ("--device_memory=16", "Give a size with its unit"),
         ("--plot=plan", "ending in .png"),
         ("--gin.DEVICE_KIND='abacus'", "figures only for TPU v4"),
+        ("--topology=h900:8", "no --topology=h900:8. Give a GPU (a100, h100, h200, b200)"),
+        ("--topology=h100", "how many a host has"),
+        ("--topology=h100:0", "how many a host has"),
+        ("--gin.COMPILER_OPTIONS={'xla_gpu_lucky': True}", "command line: COMPILER_OPTIONS has"),
         ("--gin.NUM_DEVICES=1", "gives each stage devices of its own"),
     ],
 )
@@ -150,6 +170,7 @@ def test_what_cannot_be_planned_for_is_refused(paxlite, flag, message):
     assert (status, message in log) == (2, True)
 
 
+@pytest.mark.unshared
 def test_running_out_of_memory_names_the_stage_and_the_planner(paxlite, monkeypatch):
     def too_large(*args):
         return jax.numpy.zeros(2**47, "int8").block_until_ready()

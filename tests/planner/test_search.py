@@ -31,6 +31,7 @@ def every_choice(search):
                 yield Choice(schedule, count, split, policies)
 
 
+@pytest.mark.slow
 def test_the_search_finds_the_optimum_of_trying_every_choice(search):
     plans = [search.plan(choice) for choice in every_choice(search)]
     plans = [(max(memory.peak for memory in plan.memory), plan.seconds) for plan in plans]

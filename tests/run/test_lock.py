@@ -55,11 +55,25 @@ def test_a_run_whose_lock_was_taken_does_not_go_on(folder):
     held.release()
 
 
-def test_of_runs_that_start_together_at_most_one_goes_on(folder):
+def test_of_runs_that_start_together_one_goes_on(folder, monkeypatch):
+    """Each writes its lock before any looks for the others', which is the worst case."""
+    together, waited, look = threading.Barrier(6), threading.local(), lock.Lock._others
+
+    def look_together(self):
+        if vars(waited).setdefault("looks", 0):
+            return look(self)
+        waited.looks += 1
+        together.wait()
+        others = look(self)
+        together.wait()
+        return others
+
+    pauses = iter(range(1000))  # The random pauses are far apart, as they nearly always are.
+    monkeypatch.setattr(lock.random, "uniform", lambda *range: 0.2 + 0.2 * (next(pauses) % 6))
+    monkeypatch.setattr(lock.Lock, "_others", look_together)
     with ThreadPoolExecutor(6) as pool:
         attempts = [pool.submit(lock.Lock, folder) for _ in range(6)]
-    winners = [attempt.result() for attempt in attempts if not attempt.exception()]
-    assert len(winners) <= 1
-    assert all(isinstance(a.exception(), InputError | None) for a in attempts)
-    for winner in winners:
-        winner.release()
+    (winner,) = (attempt.result() for attempt in attempts if not attempt.exception())
+    assert sum(isinstance(attempt.exception(), InputError) for attempt in attempts) == 5
+    winner.check()
+    winner.release()

@@ -1,5 +1,6 @@
 """Real processes and real signals."""
 
+import os
 import random
 import time
 from pathlib import Path
@@ -10,21 +11,23 @@ from tests import runs
 
 
 @pytest.mark.parametrize(
-    ("fault", "status", "step"),
+    ("fault", "status", "steps"),
     [
-        (f"{runs.COMPILING}:1:SIGTERM", 143, 1),
-        pytest.param(f"{runs.EVALUATING}:1:SIGTERM", 143, 4, marks=pytest.mark.slow),
-        pytest.param(f"{runs.SAVING}:1:SIGTERM", 143, None, marks=pytest.mark.slow),
-        pytest.param(f"{runs.STEP}:3:SIGINT", 130, 3, marks=pytest.mark.slow),
+        (f"{runs.COMPILING}:1:SIGTERM", 143, [1]),
+        pytest.param(f"{runs.EVALUATING}:1:SIGTERM", 143, [4], marks=pytest.mark.slow),
+        # That save is of step 2. It runs beside the next steps, and the one of step 4 waits for it.
+        pytest.param(f"{runs.SAVING}:1:SIGTERM", 143, [2, 3, 4], marks=pytest.mark.slow),
+        pytest.param(f"{runs.STEP}:3:SIGINT", 130, [3], marks=pytest.mark.slow),
     ],
     ids=["compiling", "evaluating", "saving", "ctrl-c"],
 )
-def test_a_signal_saves_the_last_finished_step(paxlite, unbroken, fault, status, step):
+def test_a_signal_saves_the_last_finished_step(paxlite, unbroken, fault, status, steps):
     result = runs.alone(runs.flags("run"), fault)
     assert result.status == status, result.log
-    assert (
-        runs.steps("run")[-1] == runs.history("run")[-1]["step"] == (step or runs.steps("run")[-1])
-    )
+    saved = runs.steps("run")[-1]
+    assert saved in steps
+    assert runs.history("run")[-1]["step"] == saved
+    assert f"after step {saved}." in result.log
     assert paxlite(*runs.flags("run"))[0] == 0
     assert runs.history("run") == runs.history(unbroken)
 
@@ -52,6 +55,7 @@ def test_a_step_that_hangs_ends_the_process(tmp_path):
     assert (result.status, "has taken over 3 seconds" in result.log) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_error_that_leaves_earlier_checkpoints_whole(paxlite, copy):
     result = runs.alone(runs.flags(copy, MAX_STEPS=11), f"{runs.SAVING}:1:no_room")
     assert (result.status, "Traceback" in result.log) == (1, False), result.log
@@ -61,10 +65,12 @@ def test_a_full_disk_is_an_error_that_leaves_earlier_checkpoints_whole(paxlite, 
 
 
 @pytest.mark.slow
-def test_twenty_kills_at_random_moments_change_no_metric(paxlite):
-    given = {"MAX_STEPS": 200, "CHECKPOINT_EVERY_N_STEPS": 1, "EVAL_INTERVAL_STEPS": 3}
+def test_kills_at_random_moments_change_no_metric(paxlite):
+    """`DRAWS=20` kills it that many times."""
+    kills = int(os.environ.get("DRAWS", 8))
+    given = {"MAX_STEPS": 10 * kills, "CHECKPOINT_EVERY_N_STEPS": 1, "EVAL_INTERVAL_STEPS": 3}
     chance = random.Random(0)
-    for _ in range(20):
+    for _ in range(kills):
         # A new lock comes before the restore, and a new checkpoint in the middle of the work.
         sign = "lock-*" if chance.random() < 0.25 else "checkpoints/*[0-9]"
         old = set(Path("killed").glob(sign))
@@ -73,7 +79,7 @@ def test_twenty_kills_at_random_moments_change_no_metric(paxlite):
             time.sleep(chance.uniform(0, 0.5))
             process.kill()
             assert "damaged" not in runs.finish(process).log
-    assert 15 <= runs.steps("killed")[-1] < 200
+    assert kills / 2 <= runs.steps("killed")[-1] < 10 * kills
     for folder in ("killed", "alone"):
         assert paxlite(*runs.flags(folder, **given))[0] == 0
     assert runs.history("killed") == runs.history("alone")

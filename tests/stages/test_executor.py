@@ -1,18 +1,22 @@
 """Whatever the layout, the executor computes what plain `jax.grad` does."""
 
 import functools
+import operator
 
 import jax
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 
 from paxlite.batch import Batch
 from paxlite.stages.actions import Kind
 from paxlite.stages.executor import Step
+from paxlite.stages.runtime import Runtime
 from paxlite.train_step import weights_of
-from tests import plain
+from tests import emulated_cudnn, plain
 
 BATCHES = [plain.random_batch(seed) for seed in range(5)]
+MIXER = {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_dot_only"}
 MIXED = "[offload_dots, save_iteration_input, save_everything, offload_layer_input]"
 
 
@@ -23,6 +27,11 @@ def layout(stages, microbatches, schedule="1f1b", slow=False, **more):
 
 
 @functools.cache
+def mixer():
+    return plain.experiment(**MIXER).model
+
+
+@functools.cache
 def reference(*files, **macros):
     return plain.train(plain.experiment(*files, DROPOUT_RATE=0.1, **macros), BATCHES)
 
@@ -30,28 +39,34 @@ def reference(*files, **macros):
 @pytest.mark.parametrize(
     "macros",
     [
-        layout(1, 1),
-        layout(1, 8, USE_REPEATED_LAYER=False, FUSED_QKV=True),
-        layout(2, 8, "gpipe", LAYER_SPLIT=[3, 1], slow=True),
-        layout(2, 2, "interleaved", slow=True),
-        layout(2, 2, "interleaved", LAYER_SPLIT=[0, 3, 1, 0], USE_REPEATED_LAYER=False),
-        layout(4, 1, CHECKPOINT_POLICY=MIXED, slow=True),
-        layout(4, 2, "zero_bubble", CHECKPOINT_POLICY=MIXED, LAYER_SPLIT=[1] * 4),
+        # Pairs of features, not their product. `test_cross.py` draws other combinations.
+        layout(1, 1, ICI_MESH_SHAPE=[1, 2, 2, 2], USE_REPEATED_LAYER=False, slow=True),
+        layout(1, 8, FUSED_QKV=True),
+        layout(4, 2, ICI_MESH_SHAPE=[4, 1, 1, 2], CHECKPOINT_POLICY=MIXED, slow=True),
+        layout(2, 8, "gpipe", LAYER_SPLIT=[3, 1], ICI_MESH_SHAPE=[2, 1, 1, 2], slow=True),
+        layout(2, 2, "interleaved", LAYER_SPLIT=[0, 3, 1, 0], USE_REPEATED_LAYER=False, slow=True),
+        layout(
+            2, 4, "interleaved", MAX_LIVE_MICROBATCHES=1, ICI_MESH_SHAPE=[2, 2, 1, 1], slow=True
+        ),
+        layout(4, 1, "zero_bubble", CHECKPOINT_POLICY=MIXED, LAYER_SPLIT=[1] * 4, slow=True),
+        layout(
+            *(2, 2, "zero_bubble"),
+            ICI_MESH_SHAPE=[2, 2, 2, 1],
+            OFFLOAD_OPTIMIZER=[True, False],
+            CHECKPOINT_POLICY="offload_dots",
+        ),
         layout(2, 8, "zbv", LAYER_SPLIT=[0, 3, 1, 0], USE_REPEATED_LAYER=False, FUSED_QKV=True),
-        layout(2, 2, "zbv", ICI_MESH_SHAPE=[2, 1, 2, 2], GATHER_WEIGHTS_ONCE=True),
-        layout(2, 2, "zero_bubble", ICI_MESH_SHAPE=[2, 2, 2, 1], OFFLOAD_OPTIMIZER=[True, False]),
+        layout(
+            *(2, 2, "zbv", True),
+            ICI_MESH_SHAPE=[2, 1, 2, 2],
+            GATHER_WEIGHTS_ONCE=True,
+            FUSED_QKV=True,
+        ),
         layout(2, 4, "@last_first", slow=True),
-        layout(2, 4, "interleaved", MAX_LIVE_MICROBATCHES=1, slow=True),
-        layout(2, 2, ICI_MESH_SHAPE=[2, 2, 1, 1], CHECKPOINT_POLICY="offload_dots", slow=True),
-        layout(2, 2, ICI_MESH_SHAPE=[2, 1, 2, 2], FUSED_QKV=True, slow=True),
-        layout(4, 8, ICI_MESH_SHAPE=[4, 1, 1, 2], CHECKPOINT_POLICY=MIXED, slow=True),
-        layout(4, 2, "spmd", ICI_MESH_SHAPE=[4, 1, 1, 2], slow=True),
         layout(2, 2, "spmd", ICI_MESH_SHAPE=[2, 2, 2, 1], CHUNKS_PER_STAGE=2),
         layout(2, 8, "spmd", USE_REPEATED_LAYER=False, CHECKPOINT_POLICY="offload_dots", slow=True),
-        layout(2, 1, "spmd", ICI_MESH_SHAPE=[2, 1, 2, 2], slow=True),
-        layout(1, 2, "spmd", slow=True),
-        layout(4, 2, "interleaved", slow=True),
-        layout(1, 1, ICI_MESH_SHAPE=[1, 2, 2, 2], USE_REPEATED_LAYER=False, slow=True),
+        layout(4, 1, "spmd", ICI_MESH_SHAPE=[4, 1, 1, 2], slow=True),
+        layout(1, 2, "spmd", ICI_MESH_SHAPE=[1, 1, 2, 2], slow=True),
     ],
 )
 def test_five_steps_with_dropout_agree_with_a_plain_loop(macros):
@@ -60,6 +75,7 @@ def test_five_steps_with_dropout_agree_with_a_plain_loop(macros):
     plain.assert_close(weights, reference()[1], 1e-3)
 
 
+@pytest.mark.slow
 def test_llama_with_biases_and_an_untied_head_agrees_too():
     model = {"NUM_HEADS": 4, "NUM_KV_HEADS": 2, "USE_BIAS": True, "NUM_LAYERS": 2}
     placed = {"NUM_STAGES": 2, "ICI_MESH_SHAPE": [2, 1, 2, 2], "FUSED_QKV": True}
@@ -68,6 +84,7 @@ def test_llama_with_biases_and_an_untied_head_agrees_too():
     np.testing.assert_allclose(figures, reference("llama.gin", **model)[0], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_bfloat16_follows_float32_and_keeps_float32_weights():
     macros = {"FPROP_DTYPE": "@jnp.bfloat16", "NUM_STAGES": 2, "ICI_MESH_SHAPE": [2, 1, 1, 2]}
     figures, weights = plain.train_in_stages(plain.experiment(DROPOUT_RATE=0.1, **macros), BATCHES)
@@ -76,14 +93,13 @@ def test_bfloat16_follows_float32_and_keeps_float32_weights():
     assert {weight.dtype.name for weight in jax.tree.leaves(weights)} == {"float32"}
 
 
-def assert_plain_gradients(experiment, batch):
-    step = plain.train_step(experiment)
-    sums, tally = step.executor.gradients(weights_of(step.init()), step.executor.place(batch))
-    loss, tokens = np.sum(tally, axis=0)
-    gradients = jax.tree.map(lambda g: g / tokens, plain.as_list(step.executor, sums))
-    plain_loss = functools.partial(plain.loss, experiment.model)
-    expected = jax.jit(jax.value_and_grad(plain_loss))(plain.init(experiment.model), batch)
-    plain.assert_close((loss / tokens, gradients), expected, 1e-4)
+def assert_plain_gradients(experiment, batch, tolerance=1e-4, model=None):
+    executor, model = plain.train_step(experiment).executor, model or experiment.model
+    sums, tally = executor.gradients(plain.placed(executor), executor.place(batch))
+    loss, tokens = np.sum(np.asarray(tally), axis=0)
+    gradients = jax.tree.map(lambda g: g / tokens, plain.as_list(executor, sums))
+    expected = plain.loss_and_gradients(model, plain.init(model), batch)
+    plain.assert_close((loss / tokens, gradients), expected, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -95,18 +111,36 @@ def assert_plain_gradients(experiment, batch):
     ],
 )
 def test_gradients_are_not_scaled_by_the_microbatch_count(macros):
-    assert_plain_gradients(plain.experiment(**macros), BATCHES[0])
+    """The schedule does not care what the block is, and this one compiles quickly."""
+    assert_plain_gradients(plain.experiment(**MIXER, **macros), BATCHES[0], model=mixer())
 
 
 @pytest.mark.parametrize("macros", [layout(4, 1, NUM_LAYERS=7), layout(2, 3, "interleaved")])
 def test_few_microbatches_and_uneven_splits_run_every_layer_in_order(macros):
-    assert_plain_gradients(plain.experiment(BATCH_SIZE=6, **macros), plain.random_batch(0, rows=6))
+    experiment = plain.experiment(BATCH_SIZE=6, **MIXER, **macros)
+    assert_plain_gradients(experiment, plain.random_batch(0, rows=6))
+
+
+@pytest.mark.parametrize(
+    "macros",
+    [
+        layout(1, 2, "zero_bubble", ICI_MESH_SHAPE=[1, 2, 2, 2], CHECKPOINT_POLICY="offload_dots"),
+        layout(2, 2, "spmd", True, ICI_MESH_SHAPE=[2, 2, 1, 2], CHECKPOINT_POLICY="save_nothing"),
+        layout(1, 1, slow=True, USE_REPEATED_LAYER=False, CHECKPOINT_POLICY="save_everything"),
+    ],
+)
+def test_cudnn_with_grouped_queries_and_a_window_gives_plain_gradients(macros, monkeypatch):
+    emulated_cudnn.install(monkeypatch)
+    model = {"NUM_LAYERS": 2, "NUM_HEADS": 4, "NUM_KV_HEADS": 2, "DIMS_PER_HEAD": 8}
+    model |= {"Attention.window": 5}
+    fused = {"ATTENTION_KERNEL": "@CudnnAttention()", "CudnnAttention.band_size": 4}
+    experiment = plain.experiment(FPROP_DTYPE="bfloat16", **model, **fused, **macros)
+    assert_plain_gradients(experiment, BATCHES[0], 0.08, plain.experiment(**model).model)
 
 
 def test_a_users_block_is_sharded_for_fsdp_and_gets_plain_gradients():
-    macros = {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_dot_only", "NUM_STAGES": 2}
-    experiment = plain.experiment(ICI_MESH_SHAPE=[2, 1, 4, 1], **macros)
-    assert_plain_gradients(experiment, BATCHES[0])
+    experiment = plain.experiment(NUM_STAGES=2, ICI_MESH_SHAPE=[2, 1, 4, 1], **MIXER)
+    assert_plain_gradients(experiment, BATCHES[0], model=mixer())
     kernel = plain.train_step(experiment).init()["layers 0-3"].weights["Dense_0"]["kernel"]
     assert kernel.addressable_shards[0].data.shape == (4, 16 // 4, 8)
 
@@ -116,7 +150,7 @@ def test_a_users_block_is_sharded_for_fsdp_and_gets_plain_gradients():
     [
         layout(1, 1),
         layout(2, 1, USE_REPEATED_LAYER=False, ICI_MESH_SHAPE=[2, 1, 2, 2]),
-        layout(4, 1),
+        layout(4, 1, slow=True),
         layout(2, 1, "spmd", CHUNKS_PER_STAGE=2),
     ],
 )
@@ -132,7 +166,7 @@ def test_initial_weights_do_not_depend_on_the_layout(macros):
 def test_each_layer_and_its_moments_lie_on_their_own_stage(schedule):
     macros = {"NUM_STAGES": 2, "LAYER_SPLIT": [1] * 4, "ICI_MESH_SHAPE": [2, 1, 2, 2]}
     step = plain.train_step(plain.experiment(PIPELINE_SCHEDULE=schedule, **macros))
-    state = step.init()
+    state = step.init(plain.placed(step.executor))
     for unit in step.executor.units[1:-1]:
         for leaf in jax.tree.leaves(state[unit.name]):
             for shard in leaf.addressable_shards:
@@ -142,12 +176,11 @@ def test_each_layer_and_its_moments_lie_on_their_own_stage(schedule):
                 assert leaf.ndim < 3 or shard.data[0].size == leaf[0].size // 4
 
 
+@pytest.mark.slow
 def test_a_microbatch_of_padding_changes_nothing():
     figures = []
     for microbatches, padding in ((2, 0), (3, 4)):
-        experiment = plain.experiment(
-            NUM_STAGES=2, NUM_MICROBATCHES=microbatches, BATCH_SIZE=8 + padding
-        )
+        experiment = plain.experiment(NUM_MICROBATCHES=microbatches, BATCH_SIZE=8 + padding)
         batch = Batch(*(np.pad(field, [(0, padding), (0, 0)]) for field in BATCHES[0]))
         figures.append(plain.train_in_stages(experiment, [batch])[0])
     plain.assert_close(*figures)
@@ -155,7 +188,9 @@ def test_a_microbatch_of_padding_changes_nothing():
 
 def test_the_loss_is_a_mean_over_tokens_not_over_microbatches():
     # A head whose logit for token 0 is the first input, so that each loss can be chosen.
-    step = plain.train_step(plain.experiment(NUM_STAGES=2, NUM_MICROBATCHES=2, BATCH_SIZE=2))
+    step = plain.train_step(
+        plain.experiment(NUM_STAGES=2, NUM_MICROBATCHES=2, BATCH_SIZE=2, **MIXER)
+    )
     object.__setattr__(step.executor.model, "logits", lambda _, x: x[..., :2])
     losses, counted = np.array([1.0, 3.0]), np.arange(8) < np.array([[1], [3]])
     zeros = np.zeros((2, 8), np.int32)
@@ -172,7 +207,7 @@ def test_the_loss_is_a_mean_over_tokens_not_over_microbatches():
 
 def test_a_document_does_not_see_the_one_before_it_on_any_stage():
     step = plain.train_step(plain.experiment(NUM_STAGES=4, LAYER_SPLIT=[1] * 4))
-    weights, batch = weights_of(step.init()), BATCHES[0]
+    weights, batch = plain.placed(step.executor), BATCHES[0]
     second = batch.segment_ids == 2
 
     def last_layers_output(tokens):
@@ -187,13 +222,70 @@ def test_a_document_does_not_see_the_one_before_it_on_any_stage():
     assert not np.allclose(before[~second], after[~second])
 
 
+class Unreadable:
+    """A result that the host may hand on, or wait for, and nothing else.
+
+    A real array can be read in many ways, some of which no Python code sees.
+    """
+
+    def __init__(self, shape, waits):
+        self.shape, self.dtype, self.sharding = shape.shape, shape.dtype, shape.sharding
+        self._waits = waits
+
+    def block_until_ready(self):
+        self._waits.append(self)
+        return self
+
+    def _read(self, *arguments, **options):
+        raise AssertionError("The host has read a result.")
+
+    __array__ = __bool__ = __eq__ = __iter__ = _read
+    __hash__ = object.__hash__
+
+
+class Sealed(Runtime):
+    """The real runtime, with programs that only give such results."""
+
+    def __init__(self, meshes):
+        super().__init__(meshes)
+        self.waits, self.unfinished, self._paced = [], [], 0
+
+    def call(self, program, *args):
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
+        where = NamedSharding(self.meshes[program.stage], PartitionSpec())
+        seal = lambda shape: Unreadable(shape.update(sharding=where), self.waits)
+        program.run = lambda *args: jax.tree.map(seal, program.jitted.eval_shape(*shapes))
+        return super().call(program, *args)
+
+    def pace(self, result, stage):
+        super().pace(result, stage)
+        self._paced += 1
+        self.unfinished.append(self._paced - len(self.waits))
+
+
+def take_a_sealed_step(monkeypatch, platform):
+    macros = {"NUM_STAGES": 2, "NUM_MICROBATCHES": 8, "PIPELINE_SCHEDULE": "zero_bubble"}
+    step = plain.train_step(plain.experiment(LAYER_SPLIT=[2, 2], **MIXER, **macros))
+    runtime = Sealed(step.executor.meshes)
+    step.executor.use(runtime)
+    monkeypatch.setattr(type(jax.devices()[0]), "platform", property(lambda device: platform))
+    moved = lambda x, to: Unreadable(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to), x._waits)
+    monkeypatch.setattr(jax, "device_put", moved)
+    _, summary = step(step.init(), BATCHES[0], 0)
+    return runtime, summary
+
+
 def test_a_step_reads_nothing_back_on_the_host(monkeypatch):
-    step = plain.train_step(plain.experiment(NUM_STAGES=2, NUM_MICROBATCHES=2))
-    state = step.init()
-    reads = []
-    monkeypatch.setattr(type(jax.numpy.zeros(())), "_value", property(reads.append))
-    step(state, BATCHES[0], 0)
-    assert not reads
+    _, summary = take_a_sealed_step(monkeypatch, "cpu")
+    for read in (float, bool, np.asarray, jax.device_get, operator.methodcaller("item")):
+        with pytest.raises((AssertionError, TypeError, AttributeError)):
+            read(summary.loss)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
+def test_the_host_stays_two_actions_ahead_of_each_stage_on_any_platform(monkeypatch, platform):
+    runtime, _ = take_a_sealed_step(monkeypatch, platform)
+    assert (len(runtime.unfinished), max(runtime.unfinished)) == (2 * 8 * 3, 2 * 2)
 
 
 @pytest.mark.slow

@@ -7,7 +7,8 @@ import re
 import jax
 import pytest
 
-from paxlite import jaxprs
+from paxlite import CheckpointPolicy, jaxprs
+from paxlite.jobs.job import Job
 from paxlite.stages.rehearsal import Rehearsal, given
 from tests import plain
 
@@ -58,7 +59,9 @@ def needed_flops(closed):
     return jaxprs.product_flops(needed)
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"])
+@pytest.mark.parametrize(
+    "schedule", plain.slow_but_the_last(["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"])
+)
 def test_saving_everything_computes_no_product_twice(schedule):
     step = Traces(
         NUM_STAGES=2,
@@ -73,8 +76,18 @@ def test_saving_everything_computes_no_product_twice(schedule):
     assert step.flops() == with_weights + attention
 
 
-@pytest.mark.parametrize("scan", [True, False])
-@pytest.mark.parametrize("policy", plain.some_policies_quickly(), ids=str)
+def policies_and_stackings():
+    """Each kind of policy both scanned and unrolled, and the other policies by turns."""
+    for index, policy in enumerate(CheckpointPolicy):
+        for scan in (True, False):
+            is_its_turn = index % 2 == scan
+            if policy.name in plain.ONE_OF_EACH_KIND and is_its_turn:
+                yield policy, scan
+            elif policy.name in plain.ONE_OF_EACH_KIND or is_its_turn:
+                yield pytest.param(policy, scan, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("policy", "scan"), list(policies_and_stackings()), ids=str)
 def test_b_and_w_together_cost_what_the_fused_backward_does(policy, scan):
     macros = {"CHECKPOINT_POLICY": policy, "USE_REPEATED_LAYER": scan, "NUM_LAYERS": 2}
     fused, split = (Traces(PIPELINE_SCHEDULE=name, **macros) for name in ("1f1b", "zero_bubble"))
@@ -135,6 +148,7 @@ def test_tensor_parallelism_reduces_twice_in_a_layer_and_never_gathers_logits():
 
 def test_after_compiling_a_step_traces_and_compiles_nothing():
     macros = {"NUM_STAGES": 2, "NUM_MICROBATCHES": 2, "PIPELINE_SCHEDULE": "zbv"}
+    macros |= {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_dot_only"}
     step = plain.train_step(plain.experiment(**macros))
     step.compile(8, with_init=True)
     with jax.no_tracing():
@@ -148,3 +162,17 @@ def test_a_scanned_program_does_not_grow_with_the_layers():
         return sum(len(list(jaxprs.equations(trace.jaxpr.jaxpr))) for trace in traces)
 
     assert size(2) == size(64)
+
+
+def test_every_program_is_given_the_compiler_options(monkeypatch):
+    options, seen, jit = {"xla_cpu_enable_fast_math": False}, [], jax.jit
+
+    def watched(function, **given):
+        seen.append(given["compiler_options"])
+        return jit(function, **given)
+
+    experiment = plain.experiment(NUM_STAGES=2, COMPILER_OPTIONS=options)
+    monkeypatch.setattr(jax, "jit", watched)
+    assert Job(experiment, "", jax.devices()[:2]).train_step
+    assert len(seen) > 20
+    assert all(given == options for given in seen)

@@ -7,7 +7,6 @@ import jax
 import pytest
 
 from paxlite.stages.executor import Step
-from paxlite.train_step import weights_of
 from tests import plain
 
 ACTIVATION = 2 * 8 * 16 * 4  # The bytes of one microbatch's x.
@@ -26,7 +25,9 @@ def peak_bytes(*policies, microbatches=2, **macros):
     )
     step = plain.train_step(experiment)
     inputs = step.executor.place(plain.random_batch(0, rows=2 * microbatches))
-    running, peaks = Step(step.executor, weights_of(step.init()), inputs), collections.Counter()
+    running, peaks = Step(step.executor, plain.placed(step.executor), inputs), collections.Counter()
+    for programs in (p for chunk in step.executor.chunks for p in chunk):
+        programs.backward.run = lambda weights, kept, dy, sums: (dy, sums)  # So as not to compile.
     for action in step.executor.order:
         running.run(action)
         held = collections.Counter()
