@@ -20,6 +20,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 # like; here only their flags are checked.
 NOT_QUICK = re.compile(
     r"distil|tuned|docs\.gin|runs/docs|--distributed|--coordinator|--topology|--exp|--param"
+    r"|doctor|--machine"
 )
 
 
