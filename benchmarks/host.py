@@ -1,6 +1,6 @@
 """Measures what the host spends on a step: dispatching its actions, and compiling it.
 
-python benchmarks/host.py [dispatch] [compilation]
+python benchmarks/host.py [dispatch] [schedules] [compilation]
 """
 
 import os
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from typing import get_args
 
 import jax
 import numpy as np
@@ -16,14 +17,15 @@ import numpy as np
 from paxlite import config
 from paxlite.batch import Batch
 from paxlite.stages.executor import Executor, Step
+from paxlite.stages.pipelining import ScheduleName
 from paxlite.train_step import TrainStep, weights_of
 
 
 def dispatch() -> None:
     """The dispatching thread's own CPU time, on a model so small that it is never kept waiting."""
-    jax.config.update("jax_num_cpu_devices", 16)
+    jax.config.update("jax_num_cpu_devices", 32)
     print("| stages | microbatches | ms an action |\n|---|---|---|")
-    for stages, microbatches in [(2, 8), (4, 32), (16, 128)]:
+    for stages, microbatches in [(2, 8), (4, 32), (16, 128), (32, 512)]:
         macros = {"NUM_STAGES": stages, "NUM_LAYERS": stages, "LAYER_SPLIT": [1] * stages}
         macros |= {"NUM_MICROBATCHES": microbatches, "MODEL_DIMS": 16, "HIDDEN_DIMS": 16}
         bindings = [f"{name} = {value}" for name, value in macros.items()]
@@ -40,6 +42,19 @@ def dispatch() -> None:
                 running.run(action)
             seconds.append((time.thread_time() - started) / len(executor.order))
         print(f"| {stages} | {microbatches} | {1000 * np.median(seconds):.2f} |", flush=True)
+
+
+def schedules() -> None:
+    """Building and checking a schedule, as each process does when it starts."""
+    print("| schedule, for 32 stages and 512 microbatches | seconds |\n|---|---|")
+    sizes = ["NUM_STAGES = 32", "NUM_LAYERS = 128", "NUM_MICROBATCHES = 512", "BATCH_SIZE = 512"]
+    grid = np.full((32, 1, 1, 1), jax.sharding.AbstractDevice("cpu", 1, "cpu"))
+    for name in get_args(ScheduleName):
+        started = time.perf_counter()
+        loaded = config.load([], [*sizes, f"PIPELINE_SCHEDULE = '{name}'"])
+        loaded.check()
+        Executor(loaded.experiment.model, loaded.experiment.pipelining, grid)
+        print(f"| `'{name}'` | {time.perf_counter() - started:.1f} |", flush=True)
 
 
 def compilation() -> None:
@@ -61,5 +76,5 @@ def compilation() -> None:
 if __name__ == "__main__":
     os.environ["JAX_PLATFORMS"] = "cpu"
     jax.config.update("jax_platforms", "cpu")
-    for name in sys.argv[1:] or ["dispatch", "compilation"]:
-        {"dispatch": dispatch, "compilation": compilation}[name]()
+    for name in sys.argv[1:] or ["dispatch", "schedules", "compilation"]:
+        {"dispatch": dispatch, "schedules": schedules, "compilation": compilation}[name]()

@@ -1,7 +1,8 @@
-"""Holds the planner's estimates to the TPU compiler's figures. It needs the `tpu` extra.
+"""Holds the planner's estimates to the compilers' figures.
 
-    python benchmarks/planner.py [accuracy] [batch] [search]
+    python benchmarks/planner.py [accuracy] [gpu_accuracy] [batch] [search]
 
+`gpu_accuracy` needs the `cuda` extra, and `accuracy` and `batch` the `tpu` one.
 Compiling takes from one to five minutes for each row of a table.
 """
 
@@ -10,6 +11,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from paxlite import CheckpointPolicy, config
 from paxlite.errors import RunError
@@ -37,11 +39,19 @@ CONFIGS = [
     (LARGE, "CHECKPOINT_POLICY = save_nothing"),
     (LARGE, "BATCH_SIZE = 4096", "CHECKPOINT_POLICY = offload_layer_input"),
 ]
+ON_H100 = "gpt3_126m.gin", None, "h100:8"
+GPU_CONFIGS = [
+    (ON_H100, *TWO_STAGES, "PIPELINE_SCHEDULE = zero_bubble"),
+    (ON_H100, *TWO_STAGES, "PIPELINE_SCHEDULE = spmd", "CHECKPOINT_POLICY = offload_layer_input"),
+    (("llama3_8b.gin", "gpu-h100-64", "h100:8"),),
+    (("llama2_70b.gin", "gpu-h100-256", "h100:8"),),
+]
 
 
 def request(where: Where, *bindings: str, compiled: bool = False) -> Request:
     file, selector, topology = where
-    kind = f"DEVICE_KIND = 'TPU {topology.partition(':')[0]}'"
+    name = topology.partition(":")[0]
+    kind = f"DEVICE_KIND = '{'TPU ' * name.startswith('v')}{name}'"
     experiment = config.load([file], [kind, *bindings], mesh_selector=selector).experiment
     return Request(experiment, topology if compiled else None)
 
@@ -50,9 +60,9 @@ def peak(plan: Plan) -> float:
     return max(memory.peak for memory in plan.memory)
 
 
-def accuracy() -> None:
+def accuracy(configs: list[Any] = CONFIGS) -> None:
     print("| config | compiler | estimate | worst stage |\n|---|---|---|---|")
-    for where, *bindings in CONFIGS:
+    for where, *bindings in configs:
         exact, rough = (request(where, *bindings, compiled=c).plan() for c in (True, False))
         errors = [r.peak / e.peak - 1 for r, e in zip(rough.memory, exact.memory, strict=True)]
         print(
@@ -123,4 +133,6 @@ def search() -> None:
 if __name__ == "__main__":
     backend.use_no_accelerator()
     for name in sys.argv[1:] or ["accuracy", "batch", "search"]:
-        {"accuracy": accuracy, "batch": batch, "search": search}[name]()
+        tables_by_name = {"accuracy": accuracy, "batch": batch, "search": search}
+        tables_by_name["gpu_accuracy"] = functools.partial(accuracy, GPU_CONFIGS)
+        tables_by_name[name]()

@@ -33,6 +33,11 @@ class Training:
     profile_steps: tuple[Count, ...] | None
     keep_freed_memory: bool
 
+    @property
+    def check_timeout_seconds(self) -> float:
+        """For a check of the hardware, which does much less than a step."""
+        return min(self.step_timeout_seconds or 600, 600)
+
     def __post_init__(self) -> None:
         steps = self.profile_steps
         if steps is not None and (len(steps) != 2 or not steps[0] <= steps[1] <= self.max_steps):

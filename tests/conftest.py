@@ -25,16 +25,15 @@ os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "1"
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
+pytest.register_assert_rewrite("tests.plain", "tests.runs")
+
 from paxlite.cli.main import main  # noqa: E402
-from tests import sharing  # noqa: E402
+from tests import runs, sharing  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.devices()
 sharing.share_models()
 sharing.collect_garbage_rarely()
-
-
-pytest.register_assert_rewrite("tests.plain", "tests.runs")
 
 
 @pytest.fixture
@@ -61,18 +60,31 @@ def _free_compiled_programs():
         gc.collect()
 
 
-@pytest.fixture(scope="session")
-def unbroken(tmp_path_factory):
-    """The folder of `runs.flags`'s run, left alone for its 10 steps. Copy it to change it."""
-    from tests import runs
-
+def _left_alone(flags, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken") / "run"
     with pytest.MonkeyPatch.context() as patch:
         sharing.share_programs(patch)
-        assert main(runs.flags(folder, CHECKPOINTS_TO_KEEP=None)) == 0
+        assert main(flags(folder, CHECKPOINTS_TO_KEEP=None)) == 0
     return folder
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """The folder of `runs.flags`'s run, left alone for its 10 steps. Copy it to change it."""
+    return _left_alone(runs.flags, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def light_unbroken(tmp_path_factory):
+    """The same for `runs.light`."""
+    return _left_alone(runs.light, tmp_path_factory)
 
 
 @pytest.fixture
 def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "run")
+
+
+@pytest.fixture
+def light_copy(light_unbroken, tmp_path):
+    return shutil.copytree(light_unbroken, tmp_path / "run")

@@ -30,6 +30,8 @@ SMALL = {
     "WARMUP_STEPS": 2,
     "SHARDING_TOLERANCE": 0.1,  # Layers this narrow have large norms and biases.
 }
+# Where the block is not the point. It traces, compiles and saves several times as fast.
+LIGHT = {"BLOCK": "@RowMixer()", "CHECKPOINT_POLICY": "save_dot_only"}
 ONE_OF_EACH_KIND = ("SAVE_EVERYTHING", "SAVE_NOTHING", "SAVE_ITERATION_INPUT", "OFFLOAD_DOTS")
 
 

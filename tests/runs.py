@@ -32,6 +32,13 @@ def flags(folder, **macros):
     return ["--gin_file=base.gin", *plain.flags(**MACROS | macros), f"--job_log_dir={folder}"]
 
 
+def light(folder, **macros):
+    """The same with a small block, whose stages are as even as they can be."""
+    stages = macros.get("NUM_STAGES", 2)
+    even = {"LAYER_SPLIT": [4 // stages] * stages, "SHARDING_TOLERANCE": 1}
+    return [*flags(folder, **plain.LIGHT | even | macros), f"--gin_import={TESTS / 'user_code.py'}"]
+
+
 def history(folder):
     """The metrics that do not depend on the clock."""
     exact = ("step", "loss", "grad_norm", "learning_rate", "tokens", "eval_loss")

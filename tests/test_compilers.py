@@ -16,7 +16,8 @@ pytestmark = pytest.mark.compiler
 
 TPU, H100, A100 = "v5e:2x4", "h100:8", "a100:8"
 CASES = [(TPU, "nestings"), (H100, "nestings"), (H100, "attention"), (A100, "attention")]
-CASES += [(t, str(n)) for n in range(int(os.environ.get("DRAWS", 1))) for t in (TPU, H100, A100)]
+SEEDS = range(4, 4 + int(os.environ.get("DRAWS", 2)))  # From 'zbv' and 'spmd' on.
+CASES += [(topology, str(seed)) for seed in SEEDS for topology in (TPU, H100, A100)]
 
 
 def in_isolation(topology, *arguments):

@@ -11,8 +11,6 @@ from paxlite.train_step import weights_of
 from tests import plain
 
 BATCHES = [plain.random_batch(seed) for seed in range(20)]
-# What the block computes is nothing to the update, and this one compiles quickly.
-MIXER = {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_dot_only"}
 
 
 def update_with(gradient_values, loss=1.0, **macros):
@@ -47,7 +45,7 @@ def test_a_step_that_is_not_finite_on_one_stage_changes_no_stage(gradient, loss)
 
 def test_a_tied_table_on_two_stages_is_summed_counted_and_decayed_once():
     # At a higher rate, 20 steps magnify rounding. A second decay would move the table by 2e-3.
-    one, two = (plain.experiment(NUM_STAGES=n, LEARNING_RATE=1e-3, **MIXER) for n in (1, 2))
+    one, two = (plain.experiment(NUM_STAGES=n, LEARNING_RATE=1e-3, **plain.LIGHT) for n in (1, 2))
     runs = [plain.train_in_stages(experiment, BATCHES) for experiment in (one, two)]
     plain.assert_close(runs[1], runs[0], 1e-4)
     plain.assert_close(runs[1], plain.train(one, BATCHES), 1e-4)
@@ -63,7 +61,7 @@ def test_an_optimizer_sees_a_plain_list_of_layers(name):
         WEIGHT_DECAY=0,
         NUM_STAGES=2,
         LAYER_SPLIT=[3, 1],
-        **MIXER,
+        **plain.LIGHT,
         **bound,
     )
     factory = optax.contrib.muon if "muon" in name else getattr(optax, name)
@@ -96,7 +94,7 @@ def test_the_default_schedule():
 
 def test_the_optimizers_state_lies_in_host_memory_stage_by_stage():
     macros = {"NUM_STAGES": 2, "LAYER_SPLIT": [2, 2], "OFFLOAD_OPTIMIZER": [True, False]}
-    step = plain.train_step(plain.experiment(**MIXER, **macros))
+    step = plain.train_step(plain.experiment(**plain.LIGHT, **macros))
     state, _ = step(step.init(), plain.random_batch(0), 0)
     for unit in step.executor.units:
         weights, moments = (

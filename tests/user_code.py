@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from paxlite.layers.blockwise import BlockwiseAttention
+from paxlite.layers.dropout import RowDropout
 
 
 class Mixer(nn.Module):
@@ -88,3 +89,12 @@ def ignores_segments(q, k, v, segment_ids, window):
 def plain_kernel(q, k, v, segment_ids, window):
     same = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
     return jax.nn.dot_product_attention(q, k, v, mask=same, is_causal=True)
+
+
+class RowMixer(nn.Module):
+    """As `Mixer`, with dropout that does not depend on the layout."""
+
+    @nn.compact
+    def __call__(self, x, rows, deterministic=True):
+        hidden = RowDropout(0.1)(nn.tanh(nn.Dense(8)(x)), rows, deterministic)
+        return x + nn.Dense(x.shape[-1], use_bias=False)(hidden)

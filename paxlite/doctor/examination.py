@@ -2,7 +2,9 @@
 
 import dataclasses
 import logging
+import os
 import textwrap
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +19,6 @@ from paxlite.planner.measurements import Measurements
 
 logger = logging.getLogger(__name__)
 
-_MAX_SECONDS = 600
 _CHANNEL = "doctor"
 
 
@@ -109,7 +110,7 @@ class Examination:
 
     @property
     def _seconds(self) -> float:
-        return min(self.training.step_timeout_seconds or _MAX_SECONDS, _MAX_SECONDS)
+        return self.training.check_timeout_seconds
 
 
 def _finding(name: str, check: Callable[[], str]) -> Finding:
@@ -121,4 +122,7 @@ def _finding(name: str, check: Callable[[], str]) -> Finding:
         return Finding(name, False, str(error))
     except Exception as error:  # Whatever a driver or a compiler raises is a finding too.
         advice = "Look at the checks above. If they passed, please report this output."
-        return Finding(name, False, f"{type(error).__name__}: {gist(error)[:500]}\n{advice}")
+        frames = traceback.extract_tb(error.__traceback__)[-3:]
+        where = " < ".join(f"{os.path.basename(f.filename)}:{f.lineno}" for f in reversed(frames))
+        what = f"{type(error).__name__}: {gist(error)[:500]}"
+        return Finding(name, False, f"{what}\nAt {where}.\n{advice}")

@@ -24,6 +24,7 @@ from paxlite.checkpoints.store import SAVE_ADVICE, Store
 from paxlite.errors import RunError
 from paxlite.experiment import Checkpointing
 from paxlite.hardware import cluster
+from paxlite.hardware.compiler_options import for_platform
 from paxlite.jobs import checkpoint_bench
 from paxlite.jobs.job import Job
 from paxlite.layers import Attention, DecoderBlock, FeedForward, Rotary, kernels
@@ -176,12 +177,15 @@ def _plain_loss_and_gradients(
         logits = model.logits({TABLE: weights[EMBEDDING][TABLE]} | weights[HEAD], x)
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean()
 
-    @jax.jit
-    def both(batch: Batch) -> Any:
-        return jax.value_and_grad(loss)(init(jax.random.key(seed)), batch)
-
+    jit = functools.partial(jax.jit, compiler_options=dict(for_platform(device.platform, {})))
+    rows = math.gcd(
+        len(batch.tokens), 16
+    )  # At a time. On a large mesh, all would not fit a device.
+    parts = [Batch(*(x[at : at + rows] for x in batch)) for at in range(0, len(batch.tokens), rows)]
     with jax.default_device(device), jax.default_matmul_precision("highest"):
-        value, gradients = jax.device_get(both(batch))
+        weights, both = jit(init)(jax.random.key(seed)), jit(jax.value_and_grad(loss))
+        each = [jax.device_get(both(weights, part)) for part in parts]
+    value, gradients = jax.tree.map(lambda *of_parts: np.mean(of_parts, axis=0), *each)
     stacked = gradients.pop("layers")
     layers = (jax.tree.map(lambda g, i=i: g[i], stacked) for i in range(model.num_layers))
     gradients["layers"] = {str(index): layer for index, layer in enumerate(layers)}

@@ -4,7 +4,6 @@ import collections
 import importlib.metadata
 import os
 import platform
-import socket
 from typing import Any
 
 import jax
@@ -46,7 +45,6 @@ def versions() -> str:
 
 def processes(job: Job) -> str:
     own: dict[str, Any] = {
-        "host": socket.gethostname(),
         "cores": host.cores(),
         "versions": _installed(),
     }
@@ -71,7 +69,7 @@ def processes(job: Job) -> str:
             "in paxlite's folder; or if the CPU is meant, set JAX_PLATFORMS=cpu."
         )
 
-    hosts = len({each["host"] for each in everyone.values()})
+    hosts = len(set(cluster.hosts().values()))
     cores = min(each["cores"] for each in everyone.values())
     found = (
         f"{cluster.size()} on {hosts} host{'s' * (hosts > 1)}, each with {counts[0]} x "

@@ -6,19 +6,19 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from paxlite.batch import Batch
-from paxlite.hardware import accelerators, cluster, sharding
-from paxlite.hardware.mesh import AXES
+from paxlite.doctor import probes
+from paxlite.hardware import accelerators, cluster
 from paxlite.jobs.job import Job
 from paxlite.layers import kernels
+from paxlite.planner.footprints import Key
 from paxlite.planner.measurements import Measurements, Sample
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages.executor import Step
@@ -27,92 +27,78 @@ from paxlite.stages.runtime import Program, Runtime
 from paxlite.stages.units import EMBEDDING, HEAD
 from paxlite.train_step import State, weights_of
 
-Key = tuple[str, str]  # A program's owner and kind.
-
-_FORWARD = ("forward",)
+_FORWARD = ("forward", "forward_and_backward")
 _BACKWARD = ("backward", "backward_input", "backward_weights")
-_EACH_DEVICE = PartitionSpec(AXES)  # Of the leading axis.
-_MAX_REPEATS = 25
+# By the run's schedule: the plainest one that has the same programs.
+_STANDS_FOR: dict[object, Any] = {
+    "zero_bubble": "zero_bubble",
+    "zbv": "zero_bubble",
+    "spmd": "spmd",
+}
 
 
 class Speeds:
     """Every process makes the same calls. Each figure is the slowest process's."""
 
     def __init__(self, real: Job) -> None:
-        self._real = real
-        self._is_cpu = real.local_device.platform == "cpu"
+        self._real, self._model = real, real.experiment.model
         self.measurements: Measurements | None = None
 
     def measure(self) -> str:
-        job, model = self._job, self._real.experiment.model
+        job, probe = self._job, probes.Probes(self._job)
         seconds, state = self._time_each_program()
-        layers = [unit.name for unit in job.executor.units if unit.layers]
-        crowding = self._crowding(state, max(seconds[name, "forward"] for name in layers))
+        crowding = self._crowding(state, seconds)
         state.clear()
 
-        def spent(owners: Sequence[str], kinds: Sequence[str]) -> float:
-            return sum(seconds.get((owner, kind), 0) for owner in owners for kind in kinds)
-
-        stages, devices = len(job.grid), job.executor.meshes[0].size
-        tokens = job.batch_size * model.max_seq_len / devices  # A device's share.
-        in_a_layer = tokens * devices / job.grid[0].size
-        # In one program, each layer is run at each of the pipeline's ticks.
-        calls = job.experiment.model.num_layers
-        of_layers = [spent(layers, kinds) / calls for kinds in (_FORWARD, _BACKWARD)]
-        forward, backward = self._layer_samples(of_layers, in_a_layer)
-        ends = spent([EMBEDDING], _FORWARD + _BACKWARD), spent([HEAD], ["forward_and_backward"])
-        axis_bytes = self._axis_speeds()
-        self.measurements = found = Measurements(
+        forward, backward = self._layer(seconds)
+        embedding, head = self._ends(seconds)
+        updating = sum(s for (_, kind), s in seconds.items() if kind not in _FORWARD + _BACKWARD)
+        kernel_name, attention_flops = self._attention(probe)
+        axis_bytes = probe.axis_bytes()
+        self.measurements = Measurements(
             device_kind=job.local_device.device_kind,
-            dtype=model.dtype.name,
-            attention_kernel=self._choice and self._choice.name,
-            attention_flops=self._attention_speed(in_a_layer),
-            product_flops=self._product_speed(),
+            dtype=self._model.dtype.name,
+            attention_kernel=kernel_name,
+            attention_flops=attention_flops,
+            product_flops=probe.product_flops(),
             model_axis=job.grid.shape[-1],
             forward=forward,
             backward=backward,
-            embedding=Sample(
-                ends[0], 0, 0, (tokens + model.vocab_size / devices) * model.model_dims
-            ),
-            head=Sample(ends[1], 3 * model.head_flops * tokens, 0, model.vocab_size * tokens),
-            update_bytes=self._state_bytes()
-            / (sum(seconds.values()) - sum(of_layers) * calls - sum(ends)),
-            devices_together=devices,
+            embedding=embedding,
+            head=head,
+            update_bytes=self._state_bytes() / updating,
+            devices_together=job.executor.meshes[0].size,
             devices_at_once=job.grid.size / crowding,
-            stage_bytes=axis_bytes.get("stage") or self._stage_speed(),
+            stage_bytes=axis_bytes.get("stage") or probe.stage_bytes(),
             axis_bytes=axis_bytes,
-            host_bytes=self._host_speed(),
+            host_bytes=probe.host_bytes(),
         )
-        return _in_words(found, stages if len(job.executor.meshes) > 1 else 1, crowding)
+        return _in_words(self.measurements, len(job.executor.meshes), crowding)
 
     @functools.cached_property
     def _job(self) -> Job:
         """The run's job with one microbatch, and two layers on each stage, so that a scan loops."""
-        real, stages = self._real.experiment, len(self._real.grid)
-        layers = max(1, min(2, real.model.num_layers // stages))
-        settings, schedule = real.pipelining, "1f1b"
-        if settings.schedule in ("zero_bubble", "zbv", "spmd"):
-            schedule = "spmd" if settings.one_program else "zero_bubble"
+        settings, stages = self._real.experiment.pipelining, len(self._real.grid)
+        layers = max(1, min(2, self._model.num_layers // stages))
         pipelining = dataclasses.replace(
             settings,
             num_microbatches=1,
-            schedule=schedule,  # type: ignore[arg-type]
+            schedule=_STANDS_FOR.get(settings.schedule, "1f1b"),
             chunks_per_stage=None,
             layer_split=(layers,) * stages,
         )
         rows = self._real.batch_size // settings.num_microbatches
-        return self._real.resized(real.model.with_layers(layers * stages), pipelining, rows)
+        return self._real.resized(self._model.with_layers(layers * stages), pipelining, rows)
 
     @functools.cached_property
     def _batch(self) -> Batch:
-        model = self._job.experiment.model
+        model = self._model
         return Batch.random(self._job.batch_size, model.max_seq_len, model.vocab_size, documents=1)
 
-    @functools.cached_property
-    def _choice(self) -> kernels.Choice | None:
-        for kernel, problem in self._real.experiment.model.attention:
-            return kernels.choose(kernel, problem, self._real.abstract_device)
-        return None
+    @property
+    def _tokens(self) -> float:
+        """A device's share of a microbatch, in a layer."""
+        return self._batch.tokens.size / self._job.grid[0].size
 
     def _time_each_program(self) -> tuple[dict[Key, float], State]:
         """In real steps, with nothing running beside the program that is timed."""
@@ -124,7 +110,7 @@ class Speeds:
             state.update(step(state, self._batch, 0)[0])
 
         executor.use(stopwatch)
-        _seconds(take_a_step, patience=5)
+        probes.seconds(take_a_step, patience=5)
         executor.use(runtime)
         own = [(*key, statistics.median(times[1:])) for key, times in stopwatch.seconds.items()]
         slowest: dict[Key, float] = collections.defaultdict(float)
@@ -133,18 +119,50 @@ class Speeds:
                 slowest[owner, kind] = max(slowest[owner, kind], seconds)
         return slowest, state
 
-    def _layer_samples(self, seconds: list[float], tokens: float) -> list[Sample]:
-        """Forward and backward, for the stages' mean layer."""
-        model, layout = self._real.experiment.model, self._job.executor.layout
-        forward, backward, weights = np.mean([model.pass_flops(c.policy) for c in layout.chunks], 0)
-        attention = np.mean([model.attention_flops(c.policy) for c in layout.chunks], axis=0)
-        passes = zip(seconds, (forward, backward + weights), attention, strict=True)
-        return [
-            Sample(
-                time, float(flops - own) * tokens, float(own) * tokens, model.layer_values * tokens
+    def _layer(self, seconds: dict[Key, float]) -> tuple[Sample, Sample]:
+        """Forward and backward, for the stages' mean layer.
+
+        'spmd' runs all its stages at each of as many ticks, so its time is as many layers' too.
+        """
+        executor, model = self._job.executor, self._model
+        owners = [unit.name for unit in executor.units if unit.layers]
+        policies = [chunk.policy for chunk in executor.layout.chunks]
+        forward, backward, weights = np.mean([model.pass_flops(p) for p in policies], axis=0)
+        in_forward, in_backward = np.mean([model.attention_flops(p) for p in policies], axis=0)
+
+        def sample(kinds: Sequence[str], flops: float, in_attention: float) -> Sample:
+            return Sample(
+                _spent(seconds, owners, kinds) / executor.model.num_layers,
+                product_flops=float(flops - in_attention) * self._tokens,
+                attention_flops=float(in_attention) * self._tokens,
+                values=model.layer_values * self._tokens,
             )
-            for time, flops, own in passes
-        ]
+
+        return sample(_FORWARD, forward, in_forward), sample(
+            _BACKWARD, backward + weights, in_backward
+        )
+
+    def _ends(self, seconds: dict[Key, float]) -> tuple[Sample, Sample]:
+        """The embedding and the head. Under 'spmd', all the stages share them out."""
+        model, devices = self._model, self._job.executor.meshes[0].size
+        tokens = self._batch.tokens.size / devices
+        rows = tokens + model.vocab_size / devices
+        embedding, head = (
+            _spent(seconds, [end], _FORWARD + _BACKWARD) for end in (EMBEDDING, HEAD)
+        )
+        return (
+            Sample(embedding, 0, 0, values=rows * model.model_dims),
+            Sample(head, 3 * model.head_flops * tokens, 0, values=model.vocab_size * tokens),
+        )
+
+    def _attention(self, probe: probes.Probes) -> tuple[str | None, float | None]:
+        """The first kernel's name and speed, with the FLOPs counted as they are for a layer."""
+        for kernel, problem in self._model.attention:
+            choice = kernels.choose(kernel, problem, self._real.abstract_device)
+            flops = sum(self._model.attention_flops(CheckpointPolicy.SAVE_EVERYTHING))
+            flops *= self._tokens / len(self._model.attention)
+            return choice.name, flops / probe.attention_seconds(choice.kernel, problem) or None
+        return None, None
 
     def _state_bytes(self) -> int:
         """Weights, gradients and optimizer state, on one device of each stage."""
@@ -152,120 +170,33 @@ class Speeds:
         leaves = jax.tree.leaves([shapes, [unit.gradients for unit in self._job.executor.units]])
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
-    def _crowding(self, state: State, alone: float) -> float:
+    def _crowding(self, state: State, seconds: dict[Key, float]) -> float:
         """How many times longer a forward takes while every stage runs one: 1 if they overlap."""
         executor, runtime = self._job.executor, self._job.executor.runtime
         if len(executor.meshes) == 1:
             return 1
         running = Step(executor, weights_of(state), executor.place(self._batch))
-        shape = (*running.inputs[0].batch.tokens.shape[1:], executor.model.model_dims)
-        x = np.broadcast_to(np.ones((), executor.model.dtype), shape)
-        calls = []
-        for programs in executor.programs.values():
-            if isinstance(programs, LayerPrograms) and programs.unit.layers:
-                stage, weights = programs.unit.stage, running.working[programs.unit.name]
-                given = weights, runtime.from_host(x, stage, ACTIVATIONS), running.inputs[stage]
-                calls.append((programs.forward, *given, np.int32(0)))
+        shape = (*running.inputs[0].batch.tokens.shape[1:], self._model.model_dims)
+        x = np.broadcast_to(np.ones((), self._model.dtype), shape)
+        calls, alone = {}, 0.0
+        for name, programs in executor.programs.items():
+            if not (isinstance(programs, LayerPrograms) and programs.unit.layers):
+                continue
+            alone = max(alone, seconds[name, "forward"])
+            if runtime.is_local(stage := programs.unit.stage):
+                given = runtime.from_host(x, stage, ACTIVATIONS), running.inputs[stage], np.int32(0)
+                calls[stage] = programs.forward, running.working[name], *given
         turns = max(1, min(8, round(0.2 / alone)))
 
-        def all_at_once() -> list[jax.Array]:
+        def all_at_once() -> dict[int, jax.Array]:
             for _ in range(turns):
-                results = [runtime.call(*call)[0] for call in calls]
-                for stage, y in enumerate(results):
+                results = {stage: runtime.call(*call)[0] for stage, call in calls.items()}
+                for stage, y in results.items():
                     runtime.pace(y, stage)
             return results
 
-        return min(len(calls), max(1, _seconds(all_at_once, patience=3) / turns / alone))
-
-    def _product_speed(self) -> float:
-        size = 768 if self._is_cpu else 8192
-        x = self._on_each_device((size, size), self._real.experiment.model.dtype)
-        return 2 * size**3 / self._program_seconds(lambda x: x @ x, x)
-
-    def _attention_speed(self, tokens: float) -> float | None:
-        """In both passes, with the FLOPs counted as they are for a layer."""
-        if not self._choice:
-            return None
-        model, kernel, mesh = self._real.experiment.model, self._choice.kernel, self._mesh
-        length, heads, kv_heads, width, dtype, window = model.attention[0][1]
-        rows = self._job.batch_size // mesh.shape["replica"]
-
-        def noise(count: int) -> jax.Array:
-            shape = (rows, length, count, width)
-            spec = sharding.partition_spec(shape, ("batch", None, "heads", None), mesh.shape)
-            return self._noise(shape, dtype, spec)
-
-        def both_passes(*qkv: jax.Array) -> Any:
-            segment_ids = jnp.ones((rows, length), jnp.int32)
-            context, pullback = jax.vjp(lambda q, k, v: kernel(q, k, v, segment_ids, window), *qkv)
-            return pullback(context)
-
-        flops = sum(model.attention_flops(CheckpointPolicy.SAVE_EVERYTHING)) / len(model.attention)
-        seconds = self._program_seconds(both_passes, *map(noise, (heads, kv_heads, kv_heads)))
-        return flops * tokens / seconds or None
-
-    def _axis_speeds(self) -> dict[str, float]:
-        speeds = {}
-        for axis, ways in self._mesh.shape.items():
-            if ways > 1:
-                x = self._on_each_device((self._message_bytes // 4 // ways,), jnp.float32)
-                gather = jax.shard_map(
-                    functools.partial(jax.lax.all_gather, axis_name=axis, tiled=True),
-                    in_specs=_EACH_DEVICE,
-                    out_specs=_EACH_DEVICE,
-                    check_vma=False,
-                )
-                received = self._message_bytes * (1 - 1 / ways)
-                speeds[axis] = received / self._program_seconds(gather, x)
-        return speeds
-
-    def _stage_speed(self) -> float | None:
-        """Over the slowest link from a stage to the next."""
-        runtime, seconds = self._job.executor.runtime, []
-        for stage in range(len(runtime.meshes) - 1):
-            x = self._on_each_device((self._message_bytes // 4,), jnp.float32, stage)
-            seconds.append(_seconds(functools.partial(runtime.send, x, stage + 1), patience=0.2))
-        return self._message_bytes / max(seconds) if seconds else None
-
-    def _host_speed(self) -> float:
-        place = functools.partial(jax.sharding.make_single_device_sharding, self._real.local_device)
-        x = jax.device_put(np.ones(self._message_bytes // 4, np.float32), place())
-
-        def there_and_back() -> jax.Array:
-            on_host = jax.device_put(x, place(memory_kind="pinned_host"), may_alias=False)
-            return jax.device_put(on_host, place(), may_alias=False)
-
-        return 2 * self._message_bytes / _seconds(there_and_back, patience=0.2)
-
-    @property
-    def _mesh(self) -> Mesh:
-        return self._job.executor.meshes[0]
-
-    @property
-    def _message_bytes(self) -> int:
-        return 2**22 if self._is_cpu else 2**27
-
-    def _on_each_device(self, shape: tuple[int, ...], dtype: Any, stage: int = 0) -> jax.Array:
-        return self._noise((self._mesh.size, *shape), dtype, _EACH_DEVICE, stage)
-
-    def _noise(
-        self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec, stage: int = 0
-    ) -> jax.Array:
-        """Zeros would flatter a GPU, whose clock falls with the power that it draws."""
-        where = NamedSharding(self._job.executor.meshes[stage], spec)
-        part = np.random.default_rng(0).standard_normal(where.shard_shape(shape), np.float32)
-        return jax.make_array_from_callback(shape, where, lambda _: part.astype(dtype), dtype)
-
-    def _program_seconds(self, function: Callable[..., Any], *args: jax.Array) -> float:
-        """Of `function` on the first stage's devices."""
-
-        def probe(*args: jax.Array) -> Any:
-            return function(*args)
-
-        executor = self._job.executor
-        program = Program(probe, "doctor", 0, self._mesh, executor.compiler_options, None)
-        is_local = executor.runtime.is_local(0)
-        return _seconds(lambda: is_local and executor.runtime.call(program, *args), patience=0.5)
+        together = probes.seconds(all_at_once, patience=3) / turns
+        return min(len(executor.meshes), max(1, together / alone))
 
 
 class _Stopwatch(Runtime):
@@ -285,30 +216,20 @@ class _Stopwatch(Runtime):
         return results
 
 
-def _seconds(work: Callable[[], Any], patience: float) -> float:
-    """The median of at least 3 tries, after one to warm up, and of more for `patience` seconds."""
-    times: list[float] = []
-    while len(times) < 4 or (sum(times[1:]) < patience and len(times) <= _MAX_REPEATS):
-        cluster.gather(None)  # All start together.
-        started = time.perf_counter()
-        jax.block_until_ready(work())
-        times.append(max(cluster.gather(time.perf_counter() - started).values()))
-    return statistics.median(times[1:])
+def _spent(seconds: dict[Key, float], owners: Sequence[str], kinds: Sequence[str]) -> float:
+    return sum(seconds.get((owner, kind), 0) for owner in owners for kind in kinds)
 
 
 def _in_words(found: Measurements, stages: int, crowding: float) -> str:
-    rate = lambda flops: (
-        f"{flops / 1e12:.3g} TFLOP/s" if flops > 1e12 else f"{flops / 1e9:.3g} GFLOP/s"
-    )
-    product = f"A product in {found.dtype}: {rate(found.product_flops)} a device"
+    product = f"A product in {found.dtype}: {_rate(found.product_flops)} a device"
     if accelerator := accelerators.find(found.device_kind):
         product += f", {found.product_flops / accelerator.peak_flops:.0%} of its peak"
     lines = [f"{product}."]
     if found.attention_flops:
-        lines.append(f"Attention by {found.attention_kernel}: {rate(found.attention_flops)}.")
+        lines.append(f"Attention by {found.attention_kernel}: {_rate(found.attention_flops)}.")
     lines.append(
-        f"A layer on a microbatch: {1000 * found.forward.seconds:.3g} ms forward, "
-        f"{1000 * found.backward.seconds:.3g} ms backward."
+        f"A layer on a microbatch: {1000 * found.forward.seconds:,.1f} ms forward, "
+        f"{1000 * found.backward.seconds:,.1f} ms backward."
     )
     if stages > 1:
         lines.append(f"With all {stages} stages at work, it takes {crowding:.2f} times as long.")
@@ -319,3 +240,7 @@ def _in_words(found: Measurements, stages: int, crowding: float) -> str:
     links["to the host"] = found.host_bytes
     speeds = (f"{speed / 1e9:.3g} {where}" for where, speed in links.items() if speed)
     return "\n".join([*lines, f"GB/s for a device: {', '.join(speeds)}."])
+
+
+def _rate(flops: float) -> str:
+    return f"{flops / 1e12:,.1f} TFLOP/s" if flops > 1e12 else f"{flops / 1e9:.3g} GFLOP/s"

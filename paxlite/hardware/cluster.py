@@ -5,6 +5,7 @@ import functools
 import ipaddress
 import itertools
 import json
+import socket
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 _FOREVER_MS = 2**31 - 1  # A dead process is noticed by its heartbeat, and a hang by the watchdog.
 _rounds: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+_hosts: dict[int, str] = {}
 
 
 def join(
@@ -55,6 +57,7 @@ def join(
             f"JAX found no Slurm job, Open MPI job or TPU pod ({error}) "
             "Give --coordinator_address, --num_processes and --process_id."
         ) from error
+    _hosts.update(gather(socket.gethostname()))
 
 
 def leave() -> None:
@@ -68,6 +71,11 @@ def size() -> int:
 
 def rank() -> int:
     return global_state.process_id
+
+
+def hosts() -> dict[int, str]:
+    """The name of each process's host, by rank."""
+    return _hosts or {0: socket.gethostname()}
 
 
 def coordinator_host() -> str:

@@ -1,5 +1,6 @@
 """The options that XLA is given with each of a step's programs."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from paxlite.errors import InputError, gist
+
+logger = logging.getLogger(__name__)
 
 Options = Mapping[str, bool | int | float | str]
 
@@ -23,6 +26,8 @@ def for_platform(platform: str, given: Options) -> Options:
 def check_ahead(options: Options) -> None:
     """With no accelerator. A CPU's compiler knows the options of a GPU's, but not of a TPU's."""
     is_for_tpu = lambda name: name.startswith(("xla_tpu_", "xla_jf_", "xla_sc_", "megascale_"))
+    if unchecked := [name for name in options if is_for_tpu(name)]:
+        logger.info("Only a TPU's compiler can check %s.", ", ".join(unchecked))
     if known := {name: value for name, value in options.items() if not is_for_tpu(name)}:
         check(known, jax.local_devices(backend="cpu")[0])
 
@@ -34,7 +39,9 @@ def check(options: Options, device: Any) -> None:
     )
     for name, value in options.items():
         try:
-            jax.jit(jnp.negative, compiler_options={name: value}).lower(x).compile()
+            jax.jit(jnp.negative).lower(x).compile(
+                dict(for_platform(device.platform, {name: value}))
+            )
         except (jax.errors.JaxRuntimeError, TypeError, ValueError) as error:
             raise InputError(
                 f"COMPILER_OPTIONS has {name!r}: {value!r}, which the {device.platform.upper()} "

@@ -1,8 +1,9 @@
 """The mesh of devices: its shape, from the config alone, and the devices that fill it."""
 
+import collections
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,8 +154,13 @@ def _sizes(given: GivenShape, macro: str) -> Shape:
     return shape
 
 
-def arrange(shape: MeshShape, devices: Sequence[Any]) -> np.ndarray:
-    """`devices` as a grid of `shape.total`, with near neighbours along the last axes."""
+def arrange(
+    shape: MeshShape, devices: Sequence[Any], host_of: Mapping[int, str] | None = None
+) -> np.ndarray:
+    """`devices` as a grid of `shape.total`, with near neighbours along the last axes.
+
+    `host_of` gives each process's host, where a host may have several.
+    """
     total = shape.total
     if len(devices) < total.size:  # Stages share: deal out the groups of devices in turn.
         groups = mesh_utils.create_device_mesh(
@@ -162,21 +168,41 @@ def arrange(shape: MeshShape, devices: Sequence[Any]) -> np.ndarray:
         )
         return groups[np.arange(total.stage) % len(groups)]
 
-    by_host = devices[0].platform != "tpu"
-    granules = {d.process_index if by_host else getattr(d, "slice_index", 0) for d in devices}
-    needs_no_dcn = shape.dcn.size == 1 and (by_host or len(granules) == 1)
-    if needs_no_dcn or (devices[0].platform == "cpu" and len(granules) == 1):
+    is_tpu, ways = devices[0].platform == "tpu", _ways_to_group(devices, host_of or {})
+    needs_no_dcn = shape.dcn.size == 1 and (not is_tpu or len(ways[0]) == 1)
+    if needs_no_dcn or (devices[0].platform == "cpu" and max(map(len, ways)) == 1):
         return mesh_utils.create_device_mesh(total, devices, allow_split_physical_axes=True)
-    if shape.dcn.size != len(granules):
+    fitting = next((way for way in ways if len(way) == shape.dcn.size), None)
+    if not fitting:
         raise InputError(
             f"DCN_MESH_SHAPE {shape.dcn} spans {shape.dcn.size} "
-            f"{'hosts' if by_host else 'slices'}, but the devices lie in {len(granules)}. "
-            f"Make its sizes multiply to {len(granules)}.",
+            f"{'slices' if is_tpu else 'hosts'}, but the devices lie in {len(ways[0])}. "
+            f"Make its sizes multiply to {len(ways[0])}.",
             "DCN_MESH_SHAPE",
         )
-    return mesh_utils.create_hybrid_device_mesh(
-        shape.ici, shape.dcn, devices, process_is_granule=by_host, allow_split_physical_axes=True
-    )
+    within = [
+        mesh_utils.create_device_mesh(shape.ici, group, allow_split_physical_axes=True)
+        for group in fitting
+    ]
+    # Each axis goes across the groups first, and then within one.
+    interleaved = [axis + half for axis in range(len(AXES)) for half in (0, len(AXES))]
+    return np.reshape(within, (*shape.dcn, *shape.ici)).transpose(interleaved).reshape(total)
+
+
+def _ways_to_group(devices: Sequence[Any], host_of: Mapping[int, str]) -> list[list[list[Any]]]:
+    """What DCN_MESH_SHAPE may count: a TPU's slices; or else hosts, processes or NVLink domains."""
+
+    def grouped(key: Callable[[Any], object]) -> list[list[Any]]:
+        groups = collections.defaultdict(list)
+        for device in devices:
+            groups[key(device)].append(device)
+        return list(groups.values())
+
+    slices = grouped(lambda device: getattr(device, "slice_index", 0))
+    if devices[0].platform == "tpu":
+        return [sorted(slices, key=lambda group: getattr(group[0], "slice_index", 0))]
+    hosts = grouped(lambda device: host_of.get(device.process_index, device.process_index))
+    return [hosts, grouped(lambda device: device.process_index), slices]
 
 
 def mesh_of(grid: np.ndarray) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paxlite.errors import gist
-from paxlite.hardware import cluster, mesh
+from paxlite.hardware import cluster, deadline, mesh
 from paxlite.jobs.job import Job
 from paxlite.layers import kernels
 from paxlite.layers.blockwise import BlockwiseAttention
@@ -47,7 +47,14 @@ def _settle(job: Job, kernel: Kernel, problem: Problem) -> Outcome:
 def _agreed_fault(job: Job, choice: Choice, problem: Problem) -> str | None:
     if type(choice.kernel) is BlockwiseAttention:
         return None
-    own = fault_of(job, choice.kernel, BlockwiseAttention(512), problem)
+    seconds = job.experiment.training.check_timeout_seconds
+    late = (
+        f"the attention kernel {choice.name} has not ended on a few rows within {seconds:g} "
+        "seconds. Bind another as ATTENTION_KERNEL, such as @CudnnAttention() or "
+        "@BlockwiseAttention()."
+    )
+    check = functools.partial(fault_of, job, choice.kernel, BlockwiseAttention(512), problem)
+    own = deadline.within(seconds, check, late)
     for process, fault in cluster.gather(own).items():
         return fault + (f", on process {process}" if cluster.size() > 1 else "")
     return None

@@ -63,7 +63,7 @@ def run(job: Job, options: Options) -> str:
     name = cluster.on_leader(lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
     # Training looks only in `checkpoints`, so it never resumes from one of these.
     folder = paths.resolve(job.folder or "runs") / "checkpoint_bench" / name
-    hosts = list(cluster.gather(socket.gethostname()).values())
+    hosts = list(cluster.hosts().values())
     cluster.together(lambda: _check_room(job, folder, hosts.count(socket.gethostname())))
     rows: list[dict[str, Any]] = []
     cluster.together(lambda: _write_csv(options, name, rows))

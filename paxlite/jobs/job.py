@@ -30,7 +30,8 @@ class Job:
 
     @functools.cached_property
     def grid(self) -> np.ndarray:
-        return mesh.arrange(self.experiment.mesh_shape(len(self.devices)), self.devices)
+        shape = self.experiment.mesh_shape(len(self.devices))
+        return mesh.arrange(shape, self.devices, cluster.hosts())
 
     @functools.cached_property
     def batch_size(self) -> int:

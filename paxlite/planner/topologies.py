@@ -53,7 +53,7 @@ class Topology:
         if kind in _GPUS and re.fullmatch("[0-9]{1,2}", count):
             if 1 <= int(count) <= _MAX_GPUS_IN_A_HOST:
                 return cls(name, int(count))
-        elif re.match(r"v\d|tpu", kind):  # The TPU compiler knows its own.
+        elif re.match(r"v\d(?!\d)|tpu", kind):  # The TPU compiler knows its own.
             return cls(name)
         raise InputError(f"there is no --topology={given}. {_EXAMPLES}")
 

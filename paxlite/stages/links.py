@@ -25,9 +25,9 @@ def neighbours(num_stages: int) -> list[tuple[int, int]]:
 
 def check(runtime: Runtime, seconds: float) -> None:
     """A link that is down makes a step hang without a word, and only after all the compiling."""
-    cluster.gather(None)  # So that the time is the transfers', not that of the last to get here.
     garbled = []
     for here, there in neighbours(len(runtime.meshes)):
+        cluster.gather(None)  # So that the time is this link's, and not a wait for earlier ones.
         late = (
             f"a small array took over {seconds:g} seconds (PEER_TIMEOUT_SECONDS) from stage {here} "
             f"to stage {there}. {ADVICE}"

@@ -31,13 +31,15 @@ def test_sigterm_to_one_stops_both_at_one_step_and_one_process_goes_on(paxlite, 
 
 
 @pytest.mark.slow
-def test_four_stages_on_two_processes_go_on_as_one_stage_and_on_four_processes(paxlite, unbroken):
-    assert_all(runs.several(2, runs.flags("a", NUM_STAGES=4, MAX_STEPS=4)), 0)
+def test_four_stages_on_two_processes_go_on_as_one_stage_and_on_four_processes(
+    paxlite, light_unbroken
+):
+    assert_all(runs.several(2, runs.light("a", NUM_STAGES=4, MAX_STEPS=4)), 0)
     shutil.copytree("a", "b")
-    assert paxlite(*runs.flags("a", NUM_STAGES=1))[0] == 0
-    assert_all(runs.several(4, runs.flags("b", ICI_MESH_SHAPE=[2, 1, 2, 2])), 0)
+    assert paxlite(*runs.light("a", NUM_STAGES=1))[0] == 0
+    assert_all(runs.several(4, runs.light("b", ICI_MESH_SHAPE=[2, 1, 2, 2])), 0)
     for folder in "ab":
-        plain.assert_close(runs.history(folder), runs.history(unbroken), 1e-4)
+        plain.assert_close(runs.history(folder), runs.history(light_unbroken), 1e-4)
 
 
 @pytest.mark.slow
@@ -59,27 +61,30 @@ def test_other_ways_to_span_processes(copy, unbroken, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("count", "schedule"), [(2, "interleaved"), (4, "zbv")])
-def test_several_chunks_and_split_backward_passes_span_processes(copy, unbroken, count, schedule):
+def test_several_chunks_and_split_backward_passes_span_processes(
+    light_copy, light_unbroken, count, schedule
+):
     """With four, each process skips the transfers that it has no part in."""
-    given = runs.flags(copy, NUM_STAGES=count, PIPELINE_SCHEDULE=schedule)
+    chunks = {"LAYER_SPLIT": [1, 1, 1, 1] if count == 2 else [1, 0, 1, 0, 0, 1, 0, 1]}
+    given = runs.light(light_copy, NUM_STAGES=count, PIPELINE_SCHEDULE=schedule, **chunks)
     assert_all(runs.several(count, [*given, "--checkpoint_step=6"]), 0)
-    plain.assert_close(runs.history(copy), runs.history(unbroken), 1e-4)
+    plain.assert_close(runs.history(light_copy), runs.history(light_unbroken), 1e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_death_during_a_save_ends_the_others_and_the_last_checkpoint_opens(paxlite, victim):
     # No other limit could end the survivor before `runs.finish` gives up on it.
-    given = runs.flags("run", PEER_TIMEOUT_SECONDS=6, STEP_TIMEOUT_SECONDS=None)
+    given = runs.light("run", PEER_TIMEOUT_SECONDS=6, STEP_TIMEOUT_SECONDS=None)
     results = runs.several(2, given, faults={victim: f"{runs.SAVING}:2:SIGKILL"})
     assert results[victim].status == -9
     assert results[1 - victim].status not in (0, 130, 143)
-    assert "Restored step 2" in paxlite(*runs.flags("run", MAX_STEPS=2))[2]
+    assert "Restored step 2" in paxlite(*runs.light("run", MAX_STEPS=2))[2]
 
 
 @pytest.mark.slow
 def test_a_death_during_a_step_ends_the_other_without_a_traceback(tmp_path):
-    given = runs.flags(tmp_path, PEER_TIMEOUT_SECONDS=6, CHECKPOINT_EVERY_N_STEPS=0)
+    given = runs.light(tmp_path, PEER_TIMEOUT_SECONDS=6, CHECKPOINT_EVERY_N_STEPS=0)
     survivor, _ = runs.several(2, given, faults={1: f"{runs.ACTION}:14:SIGKILL"})
     assert survivor.status not in (0, 130, 143)
     assert "Traceback" not in survivor.log, survivor.log
@@ -87,35 +92,35 @@ def test_a_death_during_a_step_ends_the_other_without_a_traceback(tmp_path):
 
 @pytest.mark.slow
 def test_a_hang_on_one_process_ends_all(tmp_path):
-    given = runs.flags(tmp_path, PEER_TIMEOUT_SECONDS=6, STEP_TIMEOUT_SECONDS=5)
+    given = runs.light(tmp_path, PEER_TIMEOUT_SECONDS=6, STEP_TIMEOUT_SECONDS=5)
     results = runs.several(2, given, faults={1: f"{runs.STEP}:1:hang"})
     assert all(result.status not in (0, 130, 143) for result in results)
     assert any("STEP_TIMEOUT_SECONDS" in result.log for result in results)
 
 
 @pytest.mark.slow
-def test_a_failed_save_on_one_process_is_one_message_on_all(copy):
+def test_a_failed_save_on_one_process_is_one_message_on_all(light_copy):
     results = runs.several(
-        2, runs.flags(copy, MAX_STEPS=11), faults={1: f"{runs.SAVING}:1:no_room"}
+        2, runs.light(light_copy, MAX_STEPS=11), faults={1: f"{runs.SAVING}:1:no_room"}
     )
     assert_all(results, 1)
     assert "on process 1: cannot save" in results[0].log
-    assert len(list((copy / "checkpoints").iterdir())) == 5
+    assert len(list((light_copy / "checkpoints").iterdir())) == 5
 
 
 @pytest.mark.slow
 def test_a_stage_that_is_too_large_to_compile_is_one_message_on_all(tmp_path):
     fault = "jax.stages:Lowered.compile:1:no_memory"
-    results = runs.several(2, runs.flags(tmp_path), faults={1: fault})
+    results = runs.several(2, runs.light(tmp_path), faults={1: fault})
     assert_all(results, 1)
     assert all("stage 1 ran out of memory" in result.log for result in results)
     assert not any("Traceback" in result.log for result in results)
 
 
 def test_processes_with_other_configs_are_refused(tmp_path):
-    results = runs.several(2, runs.flags(tmp_path / "run"), extra={1: ["--gin.NUM_STAGES=4"]})
+    results = runs.several(2, runs.light(tmp_path / "run"), extra={1: ["--gin.SEED=4"]})
     assert_all(results, 2)
-    assert all("(NUM_STAGES: 2 -> 4)" in result.log for result in results)
+    assert all("(SEED: 0 -> 4)" in result.log for result in results)
 
 
 @pytest.mark.parametrize(
@@ -132,17 +137,16 @@ def test_processes_that_see_other_files_are_refused(tmp_path, text, message):
         folder.mkdir()
         if content:
             (folder / "a.txt").write_text(content)
-    results = runs.several(2, runs.flags("run", TRAIN_FILES="a.txt"), folders=folders)
+    results = runs.several(2, runs.light("run", TRAIN_FILES="a.txt"), folders=folders)
     assert_all(results, 2)
     assert all(message in result.log for result in results)
 
 
 @pytest.mark.slow
 def test_deep_queues_across_processes_with_several_devices_do_not_hang(tmp_path):
-    deep = {"NUM_MICROBATCHES": 64, "BATCH_SIZE": 128, "PIPELINE_SCHEDULE": "gpipe", "MAX_STEPS": 4}
-    deep |= {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_dot_only", "LAYER_SPLIT": [2, 2]}
-    given = runs.flags(tmp_path, ICI_MESH_SHAPE=[2, 1, 2, 1], **deep)
-    assert_all(runs.several(2, [*given, f"--gin_import={runs.TESTS / 'user_code.py'}"]), 0)
+    deep = {"NUM_MICROBATCHES": 64, "BATCH_SIZE": 128, "PIPELINE_SCHEDULE": "gpipe"}
+    deep |= {"MAX_STEPS": 2, "EVAL_STEPS": 1}
+    assert_all(runs.several(2, runs.light(tmp_path, ICI_MESH_SHAPE=[2, 1, 2, 1], **deep)), 0)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import dataclasses
 
 import pytest
+from jax.experimental import mesh_utils
 
 from paxlite.errors import InputError
 from paxlite.hardware import accelerators
@@ -51,6 +52,25 @@ def test_dcn_says_which_axis_crosses_the_hosts(across, hosts):
     assert [{gpu.process_index for gpu in stage.flat} for stage in grid] == hosts
     with pytest.raises(InputError, match="spans 4 hosts, but the devices lie in 2"):
         arrange(MeshSpec(dcn_shape={"replica": 4}).resolve(2, 8), gpus)
+
+
+@pytest.mark.parametrize("host_of", [lambda rank: rank // 4, lambda rank: rank % 2])
+def test_a_process_for_each_gpu_gives_the_mesh_of_its_hosts(host_of):
+    gpus = [Gpu(i, process_index=i) for i in range(8)]
+    hosts = {rank: f"node{host_of(rank)}" for rank in range(8)}
+    grid = arrange(MeshSpec({"data": 2, "model": 2}, {"stage": 2}).resolve(2, 8), gpus, hosts)
+    assert [{hosts[gpu.id] for gpu in stage.flat} for stage in grid] == [{"node0"}, {"node1"}]
+    with pytest.raises(InputError, match="spans 4 hosts, but the devices lie in 2"):
+        arrange(MeshSpec(dcn_shape={"replica": 4}).resolve(2, 8), gpus, hosts)
+
+
+def test_hosts_are_laid_out_as_jax_lays_them_out():
+    gpus = [Gpu(i, process_index=i // 4) for i in range(32)]
+    shape = MeshSpec([2, 1, 2, 1], [2, 2, 2, 1]).resolve(4, 32)
+    expected = mesh_utils.create_hybrid_device_mesh(
+        shape.ici, shape.dcn, gpus, process_is_granule=True
+    )
+    assert arrange(shape, gpus).tolist() == expected.tolist()
 
 
 def test_other_hardware_is_refused():

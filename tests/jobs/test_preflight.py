@@ -107,7 +107,7 @@ def test_small_faults_show_through_the_rounding_of_bfloat16(kernel, window, faul
 
 @pytest.mark.slow
 def test_a_link_that_hangs_ends_the_run_before_it_compiles(tmp_path):
-    given = runs.flags(tmp_path, PEER_TIMEOUT_SECONDS=3)
+    given = runs.light(tmp_path, PEER_TIMEOUT_SECONDS=3)
     results = runs.several(2, given, faults={1: "paxlite.stages.links:_arrives:1:hang"})
     assert all(result.status not in (0, 130, 143) for result in results)
     assert any("a small array took over 3 seconds" in result.log for result in results)

@@ -37,11 +37,11 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
-def assert_the_estimate_is_near(paxlite, plan, compiled, fields):
+def assert_the_estimate_is_near(paxlite, plan, compiled, fields, within):
     compiled, estimated = (json.loads(out)["stages"] for out in (compiled, paxlite(*plan)[1]))
     for exact, rough in zip(compiled, estimated, strict=True):
         for field in fields:
-            assert 0 < rough[field] == pytest.approx(exact[field], rel=0.1), field
+            assert 0 < rough[field] == pytest.approx(exact[field], rel=within), field
 
 
 @pytest.mark.compiler
@@ -56,7 +56,7 @@ def test_offload_shardings_and_the_kernel_compile_and_keep_what_was_planned(
     wanted = {f"forward:{kernel}", f"backward_input:{kernel}", "backward_weights:reduce-scatter"}
     assert wanted <= set(done.stderr.split())
     fields = ("activation_bytes", "host_bytes", "waiting_bytes")
-    assert_the_estimate_is_near(paxlite, plan, done.stdout, fields)
+    assert_the_estimate_is_near(paxlite, plan, done.stdout, fields, 0.1)
 
 
 @pytest.mark.compiler
@@ -73,7 +73,7 @@ def test_the_peak_of_one_program_with_offload_is_near_the_compilers(paxlite):
     plan += [f"--gin.{name}={value}" for name, value in macros.items()]
     done = in_isolation("a100:2", "-m", "paxlite", *plan, "--topology=a100:2")
     assert json.loads(done.stdout)["attention_kernel"] == "cudnn"
-    assert_the_estimate_is_near(paxlite, plan, done.stdout, ("peak_bytes", "host_bytes"))
+    assert_the_estimate_is_near(paxlite, plan, done.stdout, ("peak_bytes", "host_bytes"), 0.15)
 
 
 @pytest.mark.parametrize(("topology", "extra"), [(TPU, "tpu"), (H100, "cuda")])

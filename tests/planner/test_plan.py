@@ -159,6 +159,7 @@ def test_the_table_says_which_stage_does_not_fit_and_the_plot_is_drawn(paxlite):
         ("--plot=plan", "ending in .png"),
         ("--gin.DEVICE_KIND='abacus'", "figures only for TPU v4"),
         ("--topology=h900:8", "no --topology=h900:8. Give a GPU (a100, h100, h200, b200)"),
+        ("--topology=v100:8", "no --topology=v100:8"),
         ("--topology=h100", "how many a host has"),
         ("--topology=h100:0", "how many a host has"),
         ("--gin.COMPILER_OPTIONS={'xla_gpu_lucky': True}", "command line: COMPILER_OPTIONS has"),

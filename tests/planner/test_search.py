@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 from pathlib import Path
@@ -70,7 +71,8 @@ def test_figures_that_are_scaled_from_one_trace_are_those_of_a_trace_of_their_ow
 
 @pytest.mark.slow
 def test_what_it_prints_fits_and_trains_as_it_is(paxlite):
-    Path("mine.gin").write_text(paxlite("config", *runs.flags("run", MAX_STEPS=2))[1])
+    Path("mine.gin").write_text(paxlite("config", *runs.light("run", MAX_STEPS=2))[1])
+    paxlite = functools.partial(paxlite, "--gin_import=" + str(runs.TESTS / "user_code.py"))
     plan = lambda *more: json.loads(paxlite("plan", "--gin_file=mine.gin", "--json", *more)[1])
     limit = f"--device_memory={max(stage['peak_bytes'] for stage in plan()['stages']) * 0.9:.0f}B"
     Path("found.gin").write_text(paxlite("plan", "--gin_file=mine.gin", "--search", limit)[1])

@@ -17,15 +17,15 @@ def folder(tmp_path, monkeypatch):
     return epath.Path(tmp_path)
 
 
-def test_a_live_run_keeps_out_training_but_not_reading_and_a_dead_one_neither(paxlite, copy):
-    with runs.started(runs.flags(copy, MAX_STEPS=11), f"{runs.STEP}:1:hang") as process:
-        runs.wait_for(lambda: "MAX_STEPS = 11" in (copy / "config.gin").read_text(), process)
-        status, _, log = paxlite(*runs.flags(copy))
+def test_a_live_run_keeps_out_training_but_not_reading_and_a_dead_one_neither(paxlite, light_copy):
+    with runs.started(runs.light(light_copy, MAX_STEPS=11), f"{runs.STEP}:1:hang") as process:
+        runs.wait_for(lambda: "MAX_STEPS = 11" in (light_copy / "config.gin").read_text(), process)
+        status, _, log = paxlite(*runs.light(light_copy))
         assert (status, f"process {process.pid} on" in log) == (2, True)
-        assert paxlite("eval", *runs.flags(copy))[0] == 0
-    status, _, log = paxlite(*runs.flags(copy))
+        assert paxlite("eval", *runs.light(light_copy))[0] == 0
+    status, _, log = paxlite(*runs.light(light_copy))
     assert (status, "Waiting" in log) == (0, False)
-    assert not list(copy.glob("lock-*"))
+    assert not list(light_copy.glob("lock-*"))
 
 
 def test_another_hosts_lock_holds_while_it_is_renewed(folder, monkeypatch):

@@ -21,20 +21,20 @@ from tests import runs
     ],
     ids=["compiling", "evaluating", "saving", "ctrl-c"],
 )
-def test_a_signal_saves_the_last_finished_step(paxlite, unbroken, fault, status, steps):
-    result = runs.alone(runs.flags("run"), fault)
+def test_a_signal_saves_the_last_finished_step(paxlite, light_unbroken, fault, status, steps):
+    result = runs.alone(runs.light("run"), fault)
     assert result.status == status, result.log
     saved = runs.steps("run")[-1]
     assert saved in steps
     assert runs.history("run")[-1]["step"] == saved
     assert f"after step {saved}." in result.log
-    assert paxlite(*runs.flags("run"))[0] == 0
-    assert runs.history("run") == runs.history(unbroken)
+    assert paxlite(*runs.light("run"))[0] == 0
+    assert runs.history("run") == runs.history(light_unbroken)
 
 
 @pytest.mark.slow
 def test_a_crash_after_a_signal_is_no_preemption(tmp_path):
-    result = runs.alone(runs.flags(tmp_path), f"{runs.STEP}:3:SIGTERM+crash")
+    result = runs.alone(runs.light(tmp_path), f"{runs.STEP}:3:SIGTERM+crash")
     assert (result.status, "ZeroDivisionError" in result.log) == (1, True)
     assert runs.steps(tmp_path) == [2]
 
@@ -51,17 +51,17 @@ def test_an_interval_of_0_saves_nothing_even_at_the_end(paxlite):
 
 
 def test_a_step_that_hangs_ends_the_process(tmp_path):
-    result = runs.alone(runs.flags(tmp_path, STEP_TIMEOUT_SECONDS=3), f"{runs.STEP}:1:hang")
+    result = runs.alone(runs.light(tmp_path, STEP_TIMEOUT_SECONDS=3), f"{runs.STEP}:1:hang")
     assert (result.status, "has taken over 3 seconds" in result.log) == (1, True)
 
 
 @pytest.mark.slow
-def test_a_full_disk_is_an_error_that_leaves_earlier_checkpoints_whole(paxlite, copy):
-    result = runs.alone(runs.flags(copy, MAX_STEPS=11), f"{runs.SAVING}:1:no_room")
+def test_a_full_disk_is_an_error_that_leaves_earlier_checkpoints_whole(paxlite, light_copy):
+    result = runs.alone(runs.light(light_copy, MAX_STEPS=11), f"{runs.SAVING}:1:no_room")
     assert (result.status, "Traceback" in result.log) == (1, False), result.log
-    assert f"cannot save {copy}/checkpoints/11" in result.log
-    assert len(list((copy / "checkpoints").iterdir())) == 5
-    assert "Restored step 10" in paxlite(*runs.flags(copy))[2]
+    assert f"cannot save {light_copy}/checkpoints/11" in result.log
+    assert len(list((light_copy / "checkpoints").iterdir())) == 5
+    assert "Restored step 10" in paxlite(*runs.light(light_copy))[2]
 
 
 @pytest.mark.slow
@@ -74,12 +74,12 @@ def test_kills_at_random_moments_change_no_metric(paxlite):
         # A new lock comes before the restore, and a new checkpoint in the middle of the work.
         sign = "lock-*" if chance.random() < 0.25 else "checkpoints/*[0-9]"
         old = set(Path("killed").glob(sign))
-        with runs.started(runs.flags("killed", **given)) as process:
+        with runs.started(runs.light("killed", **given)) as process:
             runs.wait_for(lambda s=sign, old=old: set(Path("killed").glob(s)) - old, process)
             time.sleep(chance.uniform(0, 0.5))
             process.kill()
             assert "damaged" not in runs.finish(process).log
     assert kills / 2 <= runs.steps("killed")[-1] < 10 * kills
     for folder in ("killed", "alone"):
-        assert paxlite(*runs.flags(folder, **given))[0] == 0
+        assert paxlite(*runs.light(folder, **given))[0] == 0
     assert runs.history("killed") == runs.history("alone")

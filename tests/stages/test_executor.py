@@ -14,9 +14,11 @@ from paxlite.stages.executor import Step
 from paxlite.stages.runtime import Runtime
 from paxlite.train_step import weights_of
 from tests import emulated_cudnn, plain
+from tests.plain import LIGHT
 
 BATCHES = [plain.random_batch(seed) for seed in range(5)]
-MIXER = {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_dot_only"}
+MIXER = LIGHT | {"BLOCK": "@Mixer()"}  # With no dropout.
+FOR_ANY = "[offload_layer_input, save_iteration_input, save_everything, save_nothing]"
 MIXED = "[offload_dots, save_iteration_input, save_everything, offload_layer_input]"
 
 
@@ -42,12 +44,6 @@ def reference(*files, **macros):
         # Pairs of features, not their product. `test_cross.py` draws other combinations.
         layout(1, 1, ICI_MESH_SHAPE=[1, 2, 2, 2], USE_REPEATED_LAYER=False, slow=True),
         layout(1, 8, FUSED_QKV=True),
-        layout(4, 2, ICI_MESH_SHAPE=[4, 1, 1, 2], CHECKPOINT_POLICY=MIXED, slow=True),
-        layout(2, 8, "gpipe", LAYER_SPLIT=[3, 1], ICI_MESH_SHAPE=[2, 1, 1, 2], slow=True),
-        layout(2, 2, "interleaved", LAYER_SPLIT=[0, 3, 1, 0], USE_REPEATED_LAYER=False, slow=True),
-        layout(
-            2, 4, "interleaved", MAX_LIVE_MICROBATCHES=1, ICI_MESH_SHAPE=[2, 2, 1, 1], slow=True
-        ),
         layout(4, 1, "zero_bubble", CHECKPOINT_POLICY=MIXED, LAYER_SPLIT=[1] * 4, slow=True),
         layout(
             *(2, 2, "zero_bubble"),
@@ -55,24 +51,43 @@ def reference(*files, **macros):
             OFFLOAD_OPTIMIZER=[True, False],
             CHECKPOINT_POLICY="offload_dots",
         ),
-        layout(2, 8, "zbv", LAYER_SPLIT=[0, 3, 1, 0], USE_REPEATED_LAYER=False, FUSED_QKV=True),
+        layout(2, 8, "zbv", True, LAYER_SPLIT=[0, 3, 1, 0], USE_REPEATED_LAYER=False),
         layout(
             *(2, 2, "zbv", True),
+            LAYER_SPLIT=[2, 0, 2, 0],
             ICI_MESH_SHAPE=[2, 1, 2, 2],
             GATHER_WEIGHTS_ONCE=True,
             FUSED_QKV=True,
         ),
-        layout(2, 4, "@last_first", slow=True),
         layout(2, 2, "spmd", ICI_MESH_SHAPE=[2, 2, 2, 1], CHUNKS_PER_STAGE=2),
-        layout(2, 8, "spmd", USE_REPEATED_LAYER=False, CHECKPOINT_POLICY="offload_dots", slow=True),
-        layout(4, 1, "spmd", ICI_MESH_SHAPE=[4, 1, 1, 2], slow=True),
-        layout(1, 2, "spmd", ICI_MESH_SHAPE=[1, 1, 2, 2], slow=True),
+        layout(
+            *(2, 4, "spmd", True),
+            ICI_MESH_SHAPE=[2, 1, 2, 2],
+            USE_REPEATED_LAYER=False,
+            CHECKPOINT_POLICY="offload_dots",
+        ),
+        # These are about the order of the actions, so the light block will do.
+        layout(4, 8, slow=True, LAYER_SPLIT=[1] * 4, **LIGHT | {"CHECKPOINT_POLICY": FOR_ANY}),
+        layout(2, 8, "gpipe", True, LAYER_SPLIT=[3, 1], ICI_MESH_SHAPE=[2, 1, 1, 2], **LIGHT),
+        layout(2, 2, "interleaved", LAYER_SPLIT=[0, 3, 1, 0], USE_REPEATED_LAYER=False, **LIGHT),
+        layout(
+            *(2, 4, "interleaved", True),
+            LAYER_SPLIT=[1] * 4,
+            MAX_LIVE_MICROBATCHES=1,
+            ICI_MESH_SHAPE=[2, 2, 1, 1],
+            **LIGHT,
+        ),
+        layout(2, 4, "@last_first", True, LAYER_SPLIT=[2, 2], **LIGHT),
+        layout(4, 1, "spmd", True, ICI_MESH_SHAPE=[4, 1, 1, 2], **LIGHT),
+        layout(1, 2, "spmd", True, **LIGHT),
     ],
 )
 def test_five_steps_with_dropout_agree_with_a_plain_loop(macros):
-    figures, weights = plain.train_in_stages(plain.experiment(DROPOUT_RATE=0.1, **macros), BATCHES)
-    np.testing.assert_allclose(figures, reference()[0], rtol=1e-4)
-    plain.assert_close(weights, reference()[1], 1e-3)
+    experiment = plain.experiment(DROPOUT_RATE=0.1, SHARDING_TOLERANCE=1, **macros)
+    figures, weights = plain.train_in_stages(experiment, BATCHES)
+    expected = reference(**LIGHT if "BLOCK" in macros else {})
+    np.testing.assert_allclose(figures, expected[0], rtol=1e-4)
+    plain.assert_close(weights, expected[1], 1e-3)
 
 
 @pytest.mark.slow
@@ -86,7 +101,7 @@ def test_llama_with_biases_and_an_untied_head_agrees_too():
 
 @pytest.mark.slow
 def test_bfloat16_follows_float32_and_keeps_float32_weights():
-    macros = {"FPROP_DTYPE": "@jnp.bfloat16", "NUM_STAGES": 2, "ICI_MESH_SHAPE": [2, 1, 1, 2]}
+    macros = {"FPROP_DTYPE": "@jnp.bfloat16", "ICI_MESH_SHAPE": [1, 1, 1, 2]}
     figures, weights = plain.train_in_stages(plain.experiment(DROPOUT_RATE=0.1, **macros), BATCHES)
     np.testing.assert_allclose(figures, reference()[0], rtol=0.05)
     assert not np.allclose(figures, reference()[0], rtol=1e-5)

@@ -148,7 +148,7 @@ def test_tensor_parallelism_reduces_twice_in_a_layer_and_never_gathers_logits():
 
 def test_after_compiling_a_step_traces_and_compiles_nothing():
     macros = {"NUM_STAGES": 2, "NUM_MICROBATCHES": 2, "PIPELINE_SCHEDULE": "zbv"}
-    macros |= {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_dot_only"}
+    macros |= plain.LIGHT
     step = plain.train_step(plain.experiment(**macros))
     step.compile(8, with_init=True)
     with jax.no_tracing():

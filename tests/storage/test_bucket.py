@@ -10,14 +10,15 @@ from tests import runs
 
 
 @pytest.mark.slow
-def test_everything_in_a_run_folder_works_in_a_bucket(unbroken):
+def test_everything_in_a_run_folder_works_in_a_bucket(light_unbroken):
     run = "gs://bucket/run"
+    own = f"--gin_import={runs.TESTS / 'user_code.py'}"
     steps = [
-        runs.flags(run, MAX_STEPS=4),
+        runs.light(run, MAX_STEPS=4),
         # Step 4 is damaged, and a save of step 6 never finished.
         {"bucket/run/checkpoints/4/paxlite.json": "{}", "bucket/run/checkpoints/6/d/a": "a"},
-        [f"--job_log_dir={run}", "--gin.MAX_STEPS=10"],
-        ["eval", f"--gin_file={run}/config.gin", f"--gin.INIT_FROM={run}"],
+        [f"--job_log_dir={run}", "--gin.MAX_STEPS=10", own],
+        ["eval", f"--gin_file={run}/config.gin", f"--gin.INIT_FROM={run}", own],
         ["checkpoint_bench", "--rounds=1", f"--job_log_dir={run}", "--metrics_path=gs://bucket"],
     ]
     command = [
@@ -32,7 +33,7 @@ def test_everything_in_a_run_folder_works_in_a_bucket(unbroken):
     results, names, texts = json.loads(done.stdout).values()
     assert [status for status, _, _ in results] == [0] * 4, "\n".join(log for *_, log in results)
 
-    expected = runs.history(unbroken)
+    expected = runs.history(light_unbroken)
     rows = map(json.loads, texts["bucket/run/metrics.jsonl"].splitlines())
     assert [
         {name: row[name] for name in e} for row, e in zip(rows, expected, strict=True)
