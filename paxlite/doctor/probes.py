@@ -6,7 +6,7 @@ Every process makes the same calls. Each figure is for one device, on the slowes
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,18 +21,30 @@ from paxlite.layers.kernels import Kernel, Problem
 from paxlite.stages.runtime import Program
 
 _EACH_DEVICE = PartitionSpec(AXES)  # Of the leading axis.
-_MAX_TRIES = 25
+_MAX_TRIES = 200
+
+Work = Callable[[], Any]
 
 
-def seconds(work: Callable[[], Any], patience: float) -> float:
-    """The median of at least 3 tries, after one to warm up, and of more for `patience` seconds."""
-    times: list[float] = []
-    while len(times) < 4 or (sum(times[1:]) < patience and len(times) <= _MAX_TRIES):
+def tries(works: Sequence[Work], patience: float) -> list[list[float]]:
+    """Each work's seconds, in turn: 3 times after one to warm up, and more within `patience`."""
+
+    def timed(work: Work) -> float:
         cluster.gather(None)  # All start together.
         started = time.perf_counter()
         jax.block_until_ready(work())
-        times.append(max(cluster.gather(time.perf_counter() - started).values()))
-    return statistics.median(times[1:])
+        return max(cluster.gather(time.perf_counter() - started).values())
+
+    for work in works:
+        timed(work)
+    times: list[list[float]] = []
+    while len(times) < 3 or (sum(map(sum, times)) < patience and len(times) < _MAX_TRIES):
+        times.append([timed(work) for work in works])
+    return times
+
+
+def seconds(work: Work, patience: float) -> float:
+    return statistics.median(taken for (taken,) in tries([work], patience))
 
 
 class Probes:
@@ -119,4 +131,4 @@ class Probes:
 
         runtime = self._job.executor.runtime
         program = Program(probe, "doctor", 0, self._mesh, self._job.compiler_options, None)
-        return seconds(lambda: runtime.is_local(0) and runtime.call(program, *args), patience=0.5)
+        return seconds(lambda: runtime.is_local(0) and runtime.call(program, *args), patience=1)

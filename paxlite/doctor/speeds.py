@@ -110,7 +110,7 @@ class Speeds:
             state.update(step(state, self._batch, 0)[0])
 
         executor.use(stopwatch)
-        probes.seconds(take_a_step, patience=5)
+        probes.seconds(take_a_step, patience=8)
         executor.use(runtime)
         own = [(*key, statistics.median(times[1:])) for key, times in stopwatch.seconds.items()]
         slowest: dict[Key, float] = collections.defaultdict(float)
@@ -178,25 +178,24 @@ class Speeds:
         running = Step(executor, weights_of(state), executor.place(self._batch))
         shape = (*running.inputs[0].batch.tokens.shape[1:], self._model.model_dims)
         x = np.broadcast_to(np.ones((), self._model.dtype), shape)
-        calls, alone = {}, 0.0
-        for name, programs in executor.programs.items():
-            if not (isinstance(programs, LayerPrograms) and programs.unit.layers):
-                continue
-            alone = max(alone, seconds[name, "forward"])
-            if runtime.is_local(stage := programs.unit.stage):
-                given = runtime.from_host(x, stage, ACTIVATIONS), running.inputs[stage], np.int32(0)
-                calls[stage] = programs.forward, running.working[name], *given
-        turns = max(1, min(8, round(0.2 / alone)))
+        chunks = [p for chunk in executor.chunks for p in chunk if p.unit.layers]
+        slowest = max(chunks, key=lambda programs: seconds[programs.unit.name, "forward"])
+        turns = max(1, min(8, round(0.2 / seconds[slowest.unit.name, "forward"])))
+        xs = [runtime.from_host(x, stage, ACTIVATIONS) for stage in range(len(chunks))]
 
-        def all_at_once() -> dict[int, jax.Array]:
-            for _ in range(turns):
-                results = {stage: runtime.call(*call)[0] for stage, call in calls.items()}
-                for stage, y in results.items():
-                    runtime.pace(y, stage)
+        def forwards(of: list[LayerPrograms]) -> dict[int, jax.Array]:
+            results = {}
+            for programs in [p for p in of if runtime.is_local(p.unit.stage)] * turns:
+                stage, weights = programs.unit.stage, running.working[programs.unit.name]
+                given = weights, xs[stage], running.inputs[stage], np.int32(0)
+                results[stage], _ = runtime.call(programs.forward, *given)
+                runtime.pace(results[stage], stage)
             return results
 
-        together = probes.seconds(all_at_once, patience=3) / turns
-        return min(len(executor.meshes), max(1, together / alone))
+        # In turn, so that whatever else slows the machine slows both.
+        both = functools.partial(forwards, [slowest]), functools.partial(forwards, chunks)
+        ratios = [together / alone for alone, together in probes.tries(both, patience=5)]
+        return min(len(chunks), max(1, statistics.median(ratios)))
 
 
 class _Stopwatch(Runtime):
