@@ -81,4 +81,4 @@ def _tangents_together(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, 
     leaves, tree = jax.tree.flatten(tangents[0])
     varying = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
     tied = jax.lax.optimization_barrier(varying)
-    return primals[0], tree.unflatten([tied.get(i, leaf) for i, leaf in enumerate(leaves)])
+    return primals[0], jax.tree.unflatten(tree, [tied.get(i, x) for i, x in enumerate(leaves)])

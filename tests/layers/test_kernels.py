@@ -158,9 +158,10 @@ def test_a_kernel_runs_once_and_offloads_its_result_alone(device, primitive, mon
     layer = lambda qkv, x: PlatformAttention()(x, *qkv[1:], segment_ids, None)
     layer = remat.checkpoint(layer, CheckpointPolicy.OFFLOAD_ATTENTION, fills_scan=False)
     with on(device), stand_in.in_use():
-        both = jax.jit(jax.value_and_grad(lambda x: layer(qkv, x).sum())).trace(qkv[0]).jaxpr
+        both = jax.jit(jax.value_and_grad(lambda qkv: layer(qkv, qkv[0]).sum())).trace(qkv).jaxpr
         forward = jax.make_jaxpr(lambda x: jax.vjp(layer, qkv, x))(qkv[0])
-    assert sum(eqn.primitive.name == primitive for eqn in needed(both.jaxpr)) == 2  # One each way.
+    calls = sum(eqn.primitive.name == primitive for eqn in needed(both.jaxpr))
+    assert calls == (3 if device is TPU else 2)  # Splash has two backward kernels.
     on_host = [a.size for a in forward.out_avals if a.memory_space is jax.memory.Space.Host]
     assert on_host == [qkv[0].size]
     assert max(a.size for a in forward.out_avals) == qkv[0].size
