@@ -2,9 +2,11 @@
 
     python benchmarks/measured_plan.py
 
-Each config is planned by its own `doctor`'s speeds, and by those of the first config's.
+Each config is planned by its own `doctor`'s speeds, and by those of the first config's. A shared
+machine's speed drifts, so the configs take several turns. It prints the median and the range.
 """
 
+import collections
 import json
 import statistics
 import subprocess
@@ -12,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+ROUNDS = 3
 CONFIGS = {
     "`bench.gin`: 2 stages, 'zbv', unrolled": ["--gin_file=bench.gin"],
     "`tiny.gin`: 2 stages, '1f1b', width 64, offload": [
@@ -39,19 +42,30 @@ def real_seconds(flags: list[str], folder: Path) -> float:
     return statistics.median([row["step_seconds"] for row in rows if "step_seconds" in row][2:])
 
 
+def planned_seconds(flags: list[str], machine: Path) -> float:
+    plan = json.loads(paxlite("plan", *flags, "--json", f"--machine={machine}"))
+    return plan["estimated_step_seconds"]
+
+
+def spread(values: tuple[float, ...], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
 def main(folder: Path) -> None:
-    print(
-        "| config | real step, seconds | by its own `doctor` | by the first's |\n|---|---|---|---|"
-    )
-    for number, (name, flags) in enumerate(CONFIGS.items()):
-        paxlite("doctor", *flags, f"--job_log_dir={folder}", f"--output={folder}/{number}.json")
-        real, errors = real_seconds(flags, folder / f"run{number}"), []
-        for source in (number, 0):
-            plan = json.loads(
-                paxlite("plan", *flags, "--json", f"--machine={folder}/{source}.json")
-            )
-            errors.append(f"{plan['estimated_step_seconds'] / real - 1:+.0%}")
-        print(f"| {name} | {real:.3g} | {' | '.join(errors)} |", flush=True)
+    results = collections.defaultdict(list)
+    for turn in range(ROUNDS):
+        for number, (name, flags) in enumerate(CONFIGS.items()):
+            own, first = folder / f"{number}.json", folder / "0.json"
+            paxlite("doctor", *flags, f"--job_log_dir={folder}", f"--output={own}")
+            real = real_seconds(flags, folder / f"run-{turn}-{number}")
+            errors = [planned_seconds(flags, machine) / real - 1 for machine in (own, first)]
+            results[name].append((real, *errors))
+            print(name, results[name][-1], file=sys.stderr)
+    print("| config | real step, seconds | by its own `doctor` | by the first's |")
+    print("|---|---|---|---|")
+    for name, rounds in results.items():
+        figures = map(spread, zip(*rounds, strict=True), (".3g", "+.0%", "+.0%"))
+        print(f"| {name} | {' | '.join(figures)} |")
 
 
 if __name__ == "__main__":
