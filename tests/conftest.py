@@ -33,6 +33,7 @@ from tests import runs, sharing  # noqa: E402
 jax.config.update("jax_num_cpu_devices", 8)
 jax.devices()
 sharing.share_models()
+sharing.measure_briefly()
 sharing.collect_garbage_rarely()
 
 

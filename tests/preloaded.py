@@ -14,6 +14,7 @@ import paxlite.jobs.trainer  # noqa: E402, F401
 from tests import plain, runs, sharing  # noqa: E402
 
 sharing.share_models()
+sharing.measure_briefly()
 plain.experiment(**runs.MACROS)
 sharing.collect_garbage_rarely()
 

@@ -5,6 +5,7 @@ import functools
 import gc
 
 from paxlite.config.builder import Builder
+from paxlite.doctor import probes
 from paxlite.jobs.job import Job
 from paxlite.layers import DecoderBlock
 from paxlite.layers.language_model import LanguageModel
@@ -18,6 +19,11 @@ def collect_garbage_rarely():
     """Tracing makes objects by the million, and Python would spend a fifth of it on them."""
     gc.freeze()
     gc.set_threshold(100_000, 20, 100)
+
+
+def measure_briefly():
+    """No test depends on a speed, so `doctor` need not try until its figures are steady."""
+    probes._MAX_TRIES = 3
 
 
 def share_models():
