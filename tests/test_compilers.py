@@ -4,7 +4,6 @@ Each platform needs its extra, `tpu` or `cuda`, and no hardware. `DRAWS=30` draw
 """
 
 import importlib.util
-import itertools
 import os
 import subprocess
 import sys
@@ -18,8 +17,7 @@ pytestmark = pytest.mark.compiler
 TPU, H100, A100 = "v5e:2x4", "h100:8", "a100:8"
 CASES = [(TPU, "nestings"), (H100, "nestings"), (H100, "attention"), (A100, "attention")]
 SEEDS = range(4, 4 + int(os.environ.get("DRAWS", 2)))  # From 'zbv' and 'spmd' on.
-CASES += [(TPU, str(seed)) for seed in SEEDS]
-CASES += [(gpu, str(seed)) for seed, gpu in zip(SEEDS, itertools.cycle([H100, A100]))]
+CASES += [(topology, str(seed)) for seed in SEEDS for topology in (TPU, H100, A100)]
 
 
 def in_isolation(topology, *arguments):

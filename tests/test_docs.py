@@ -43,7 +43,7 @@ def test_the_quick_commands_and_the_examples_run(paxlite):
     for folder in ("corpus/train", "corpus/valid"):
         Path(folder).mkdir(parents=True)
         Path(folder, "a.txt").write_text(runs.TEXT.read_text())
-    Path("mine.gin").write_text("NUM_LAYERS = 1\nTRAIN_FILES = 'corpus/train'")
+    Path("mine.gin").write_text("include 'tiny.gin'\nTRAIN_FILES = 'corpus/train'")
     for block in blocks(MANUAL, "python"):
         if named := re.match(r"# (\w+\.py)\n", block):
             Path(named[1]).write_text(block)

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from paxlite.data.dataset import Dataset
-from tests import plain, runs
+from tests import plain
 
 ROOT = Path(__file__).parents[2]
-BRIEFLY = ["--gin.MAX_SEQ_LEN=16", "--gin.MAX_STEPS=60", "--job_log_dir=run"]
+OPTIMISED = os.environ | {"XLA_FLAGS": ""}  # For runs that compute more than they compile.
 TEXT = "the quick brown fox jumps over the lazy dog\n" * 5
 
 
@@ -110,34 +110,35 @@ def test_the_layers_and_the_config_command_start_no_backend():
 def test_random_tokens_need_none_of_the_data_libraries(tmp_path):
     absent = ["grain", "sentencepiece", "tokenizers", "tensorboardX"]
     script = f"import sys; sys.modules |= dict.fromkeys({absent}); import paxlite.__main__"
-    given = plain.flags(TRAIN_FILES="@RandomTokens()", MAX_STEPS=1, **plain.LIGHT)
-    given.append(f"--gin_import={ROOT / 'tests/user_code.py'}")
+    given = plain.flags(TRAIN_FILES="@RandomTokens()", MAX_STEPS=1)
     result = python("-c", script, *given, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny_llama.gin", "tiny_nested.gin"])
-def test_the_tiny_files_learn(paxlite, name):
-    assert paxlite(f"--gin_file={name}", *BRIEFLY)[0] == 0
-    assert_it_has_learnt(Path("run"))
+def test_the_tiny_files_learn(tmp_path, name):
+    given = [f"--gin_file={name}", "--gin.MAX_STEPS=100", "--job_log_dir=run"]
+    python("-m", "paxlite", *given, cwd=tmp_path, env=OPTIMISED).check_returncode()
+    assert_it_has_learnt(tmp_path / "run")
 
 
 def assert_it_has_learnt(folder):
     losses = [row["loss"] for row in plain.metrics(folder)]
     assert losses[0] == pytest.approx(5.5, abs=0.1)
-    assert np.mean(losses[-10:]) < 3.2
+    assert np.mean(losses[-10:]) < 3.0
 
 
 @pytest.mark.slow
 def test_gpt3_runs_on_eight_devices(tmp_path):
-    """With its own layout and types, but narrower."""
-    macros = {"MODEL_DIMS": 96, "HIDDEN_DIMS": 384, "DIMS_PER_HEAD": 8}
-    macros |= {"MAX_SEQ_LEN": 16, "MAX_STEPS": 2}
-    given = [f"--gin.{name}={value}" for name, value in macros.items()]
-    result = runs.alone(["--gin_file=gpt3_126m.gin", *given, f"--job_log_dir={tmp_path}"])
-    assert "8 CPU devices" in result.log
-    assert [row["loss"] for row in plain.metrics(tmp_path)] == pytest.approx([11, 11], abs=1)
+    given = ["--gin.MAX_SEQ_LEN=16", "--gin.MAX_STEPS=2", "--job_log_dir=run"]
+    result = python(
+        "-m", "paxlite", "--gin_file=gin/gpt3_126m.gin", *given, cwd=tmp_path, env=OPTIMISED
+    )
+    assert "8 CPU devices" in result.stderr
+    assert [row["loss"] for row in plain.metrics(tmp_path / "run")] == pytest.approx(
+        [11, 11], abs=1
+    )
 
 
 @pytest.mark.slow
@@ -147,8 +148,8 @@ def test_a_wheel_runs_a_shipped_file_in_an_empty_folder(tmp_path):
     built = python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", source)
     assert built.returncode == 0, built.stderr
     assert (tmp_path / "site/paxlite/gin/base.gin").exists()
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    given = ["--gin_file=gin/tiny.gin", *BRIEFLY]
+    environment = OPTIMISED | {"PYTHONPATH": str(tmp_path / "site")}
+    given = ["--gin_file=gin/tiny.gin", "--gin.MAX_STEPS=100", "--job_log_dir=run"]
     result = python(tmp_path / "site/bin/paxlite", *given, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
     assert_it_has_learnt(tmp_path / "run")

@@ -35,14 +35,14 @@ def failures(out):
 
 
 @pytest.mark.slow
-def test_on_two_processes_it_passes_measures_and_leaves_the_run_alone(paxlite, light_copy):
-    before, given = files(light_copy), runs.light(light_copy, PIPELINE_SCHEDULE="zero_bubble")
+def test_on_two_processes_it_passes_measures_and_leaves_the_run_alone(paxlite, copy):
+    before, given = files(copy), runs.flags(copy, PIPELINE_SCHEDULE="zero_bubble")
     leader, other = runs.several(2, ["doctor", *given, "--json", "--output=machine.json"])
     assert (leader.status, other.status, other.out) == (0, 0, ""), leader.out + leader.log
     report = json.loads(leader.out)
     assert (report["ok"], [check["name"] for check in report["checks"]]) == (True, CHECKS)
     assert all(check["ok"] and check["detail"] for check in report["checks"])
-    assert (files(light_copy), list(light_copy.glob("doctor*"))) == (before, [])
+    assert (files(copy), list(copy.glob("doctor*"))) == (before, [])
 
     plan = lambda *more: json.loads(paxlite("plan", *given, "--json", *more)[1])
     measured, assumed = plan("--machine=machine.json"), plan()

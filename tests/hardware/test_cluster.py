@@ -51,12 +51,11 @@ def test_four_stages_on_two_processes_go_on_as_one_stage_and_on_four_processes(
     ],
     ids=["replicas across hosts", "spmd"],
 )
-def test_other_ways_to_span_processes(light_copy, light_unbroken, layout):
-    given = runs.light(light_copy, **layout)
-    assert_all(runs.several(2, [*given, "--checkpoint_step=6"]), 0)
-    plain.assert_close(runs.history(light_copy), runs.history(light_unbroken), 1e-4)
-    leader, other = runs.several(2, ["eval", *given])
-    assert json.loads(leader.out)["loss"] == runs.history(light_copy)[-1]["eval_loss"]
+def test_other_ways_to_span_processes(copy, unbroken, layout):
+    assert_all(runs.several(2, [*runs.flags(copy, **layout), "--checkpoint_step=6"]), 0)
+    plain.assert_close(runs.history(copy), runs.history(unbroken), 1e-4)
+    leader, other = runs.several(2, ["eval", *runs.flags(copy, **layout)])
+    assert json.loads(leader.out)["loss"] == runs.history(copy)[-1]["eval_loss"]
     assert other.out == ""
 
 

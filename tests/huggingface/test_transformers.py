@@ -108,9 +108,9 @@ def test_a_tiny_random_model_of_each_family(name, transformers, paxlite, caplog,
 
     small = ["NUM_MICROBATCHES = 1", "BlockwiseAttention.block_size = 4"]
     spread = ["NUM_STAGES = 2", "LAYER_SPLIT = [1, 3]", "ICI_MESH_SHAPE = [2, 1, 1, 2]"]
-    more = [*spread, "FUSED_QKV = True"] if name in ("gpt2", "llama 3", "qwen2") else []
-    ours = our_logits(job_of("model.gin", *small, *more), TOKENS)
-    np.testing.assert_allclose(ours, their_logits(theirs, TOKENS), rtol=0, atol=1e-4)
+    for more in ([], [*spread, "FUSED_QKV = True"]):
+        ours = our_logits(job_of("model.gin", *small, *more), TOKENS)
+        np.testing.assert_allclose(ours, their_logits(theirs, TOKENS), rtol=0, atol=1e-4)
     prompt = TOKENS[0, :7].tolist()
     assert our_sample(job_of("model.gin"), prompt, 9) == their_sample(theirs, prompt, 9)
 
@@ -132,8 +132,7 @@ def test_a_tiny_random_model_of_each_family(name, transformers, paxlite, caplog,
     ],
 )
 def test_a_model_from_scratch_loads_with_no_warning(kind, more, transformers, paxlite, caplog):
-    simply = {"NUM_STAGES": 1, "DROPOUT_RATE": 0, "EVAL_INTERVAL_STEPS": 0} if more else {}
-    assert paxlite(*runs.flags("run", MAX_STEPS=2, **simply), *more)[0] == 0
+    assert paxlite(*runs.flags("run", MAX_STEPS=2), *more)[0] == 0
     assert paxlite("export", "--job_log_dir=run", "--output_dir=out")[0] == 0
     caplog.clear()
     theirs = transformers.AutoModelForCausalLM.from_pretrained("out")
@@ -147,7 +146,7 @@ def test_a_model_from_scratch_loads_with_no_warning(kind, more, transformers, pa
 
 @pytest.mark.parametrize(
     ("name", "split"),
-    [("distilbert/distilgpt2", [2, 1, 3, 0]), ("HuggingFaceTB/SmolLM2-135M", [30])],
+    [("distilbert/distilgpt2", [2, 1, 3, 0]), ("HuggingFaceTB/SmolLM2-135M", [9, 5, 12, 4])],
 )
 def test_a_published_model(name, split, transformers, paxlite):
     online = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
@@ -163,11 +162,11 @@ def test_a_published_model(name, split, transformers, paxlite):
     prompt = "The capital of France is Paris, and the capital of Japan is"
     tokens = tokenizers.load(name).encode(prompt)[None].astype(np.int32)
     expected = their_logits(theirs, tokens)
-    layout = ["NUM_MICROBATCHES = 1", f"NUM_STAGES = {len(split)}", f"LAYER_SPLIT = {split}"]
-    ours = our_logits(job_of("model.gin", *layout), tokens)
-    p, q = (scipy.special.log_softmax(x.astype(np.float64), -1) for x in (expected, ours))
-    error, divergence = np.abs(ours - expected).max(), (np.exp(p) * (p - q)).sum(-1).max()
-    assert (error < 1e-3, divergence < 1e-6) == (True, True), (error, divergence)
+    for more in ([], ["NUM_STAGES = 4", f"LAYER_SPLIT = {split}"]):
+        ours = our_logits(job_of("model.gin", "NUM_MICROBATCHES = 1", *more), tokens)
+        p, q = (scipy.special.log_softmax(x.astype(np.float64), -1) for x in (expected, ours))
+        error, divergence = np.abs(ours - expected).max(), (np.exp(p) * (p - q)).sum(-1).max()
+        assert (error < 1e-3, divergence < 1e-6) == (True, True), (error, divergence)
 
     assert paxlite("export", "--gin_file=model.gin", "--output_dir=out")[0] == 0
     assert tensors_in("out") == tensors_in(source)
