@@ -36,8 +36,9 @@ class LostPeerError(StuckError):
     """Another process has died."""
 
     def __init__(self, reason: str) -> None:
+        first_sentence = reason.partition(". ")[0].rstrip(".")  # The rest is XLA's own advice.
         super().__init__(
-            f"another process has died, or cannot be reached ({reason[-160:]}). Start them all "
+            f"another process has died, or cannot be reached ({first_sentence}). Start them all "
             "again with the same command, which resumes from the last checkpoint."
         )
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
+from paxlite.hardware import transfers
 from tests import launcher, plain
 
 TESTS = Path(__file__).parent
@@ -70,10 +70,8 @@ def without_network():
     return isolated
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def coordinator_flag():
+    return f"--coordinator_address=127.0.0.1:{transfers.reserve_port('127.0.0.1')}"
 
 
 def started(arguments, fault="", cwd=None):
@@ -94,7 +92,7 @@ def alone(arguments, fault=""):
 @contextlib.contextmanager
 def cluster(count, arguments, faults=None, folders=None, extra=None):
     """`count` processes. The last three give, by rank, a fault, a working folder and more flags."""
-    join = [f"--coordinator_address=127.0.0.1:{free_port()}", f"--num_processes={count}"]
+    join = [coordinator_flag(), f"--num_processes={count}"]
     with contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(

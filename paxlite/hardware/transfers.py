@@ -18,14 +18,26 @@ def open_sockets(spans_tpu_slices: bool) -> None:
         jax.config.update("jax_force_dcn_cross_host_transfers", True)
     if jax.config.values["jax_cross_host_transfer_socket_address"]:
         return
-    is_ipv6 = ":" in host
-    with socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET) as free:
-        free.bind((host, 0))
-        port = free.getsockname()[1]
-    host = f"[{host}]" if is_ipv6 else host
+    port = reserve_port(host)
+    host = f"[{host}]" if ":" in host else host
     # The first needs a real port: with port 0, a transfer hangs without a word.
     jax.config.update("jax_cross_host_transfer_socket_address", f"{host}:{port}")
     jax.config.update("jax_cross_host_transport_addresses", ",".join([f"{host}:0"] * _CONNECTIONS))
+
+
+def reserve_port(host: str) -> int:
+    """A free port, which the system gives to no other socket while this process lives.
+
+    One that was let go again could be given out before JAX binds it, even to one of JAX's own
+    listeners. They all set SO_REUSEPORT, so the two would share it and take each other's
+    connections. The same option lets JAX bind beside this socket, which never listens.
+    """
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        holder.bind((host, 0))
+        port = holder.getsockname()[1]
+        holder.detach()  # It stays open.
+    return port
 
 
 def _own_address() -> str:

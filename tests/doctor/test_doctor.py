@@ -66,7 +66,7 @@ def test_a_kernel_that_ignores_segments_fails_that_check_alone(paxlite):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_peer_that_never_comes_is_a_failed_check(rank):
-    alone = [f"--coordinator_address=127.0.0.1:{runs.free_port()}", "--num_processes=2"]
+    alone = [runs.coordinator_flag(), "--num_processes=2"]
     given = [*plain.flags(PEER_TIMEOUT_SECONDS=2), *alone, f"--process_id={rank}"]
     result = runs.alone(["doctor", "--json", *given])
     assert (result.status, "Traceback" in result.log) == (1, False), result.log

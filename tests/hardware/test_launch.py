@@ -1,11 +1,13 @@
 """What is set and who does what at a launch on hardware that no test has."""
 
 import os
+import socket
 import types
 
 import jax
 import pytest
 
+from paxlite.errors import LostPeerError
 from paxlite.hardware import accelerators, cluster, compiler_options, host, transfers
 from paxlite.jobs import backend
 from tests import plain
@@ -59,6 +61,33 @@ def test_stages_on_separate_tpu_slices_are_made_to_use_sockets(monkeypatch, plat
     assert settings.get("jax_force_dcn_cross_host_transfers", False) == forced
     assert settings["jax_cross_host_transport_addresses"].split(",") == ["127.0.0.1:0"] * 4
     assert not settings["jax_cross_host_transfer_socket_address"].endswith(":0")
+
+
+def test_the_transfer_port_is_kept_from_other_sockets_until_jax_listens(monkeypatch):
+    settings = {"jax_cross_host_transfer_socket_address": ""}
+    monkeypatch.setattr(
+        jax, "config", types.SimpleNamespace(values=settings, update=settings.__setitem__)
+    )
+    monkeypatch.setattr(cluster, "coordinator_host", lambda: "127.0.0.1")
+    transfers.open_sockets(spans_tpu_slices=False)
+    name, _, port = settings["jax_cross_host_transfer_socket_address"].rpartition(":")
+    address = name, int(port)
+
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(address)
+    with socket.create_server(address, reuse_port=True) as listener:  # As JAX listens.
+        listener.settimeout(10)
+        for _ in range(20):  # The socket that holds the port takes none of them.
+            with socket.create_connection(address) as client, listener.accept()[0] as accepted:
+                assert accepted.getpeername() == client.getsockname()
+
+
+def test_a_lost_peer_is_named_without_xlas_advice():
+    reason = (
+        "INTERNAL: Barrier failed because: task is set to ERROR: UNAVAILABLE: Task 2 heartbeat "
+        "timeout. This indicates that the remote task has failed. Barrier Id: paxlite/main::1"
+    )
+    assert "Task 2 heartbeat timeout). Start them all again" in str(LostPeerError(reason))
 
 
 def test_loopback_is_not_advertised_to_other_hosts(monkeypatch):
