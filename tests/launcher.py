@@ -1,9 +1,11 @@
 """Starts the command in a real process, forked from a server that has done the importing."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
 import tempfile
+from multiprocessing import forkserver
 from pathlib import Path
 
 _forking = multiprocessing.get_context("forkserver")
@@ -18,6 +20,9 @@ class Process:
             stream.touch()
         given = arguments, os.environ | {"FAULT": fault}, cwd or Path.cwd(), self._streams
         self._process = _forking.Process(target=_run, args=given)
+        # On Python 3.11 the server finds what it preloads only in its own working folder.
+        with contextlib.chdir(Path(__file__).parents[1]):
+            forkserver.ensure_running()
         self._process.start()
         self.pid = self._process.pid
 

@@ -75,7 +75,7 @@ def test_several_chunks_and_split_backward_passes_span_processes(
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_death_during_a_save_ends_the_others_and_the_last_checkpoint_opens(paxlite, victim):
     # No other limit could end the survivor before `runs.finish` gives up on it.
-    given = runs.light("run", PEER_TIMEOUT_SECONDS=6, STEP_TIMEOUT_SECONDS=None)
+    given = runs.light("run", PEER_TIMEOUT_SECONDS=10, STEP_TIMEOUT_SECONDS=None)
     results = runs.several(2, given, faults={victim: f"{runs.SAVING}:2:SIGKILL"})
     assert results[victim].status == -9
     assert results[1 - victim].status not in (0, 130, 143)
@@ -84,8 +84,9 @@ def test_a_death_during_a_save_ends_the_others_and_the_last_checkpoint_opens(pax
 
 @pytest.mark.slow
 def test_a_death_during_a_step_ends_the_other_without_a_traceback(tmp_path):
-    given = runs.light(tmp_path, PEER_TIMEOUT_SECONDS=6, CHECKPOINT_EVERY_N_STEPS=0)
-    survivor, _ = runs.several(2, given, faults={1: f"{runs.ACTION}:14:SIGKILL"})
+    given = runs.light(tmp_path, PEER_TIMEOUT_SECONDS=10, CHECKPOINT_EVERY_N_STEPS=0)
+    survivor, victim = runs.several(2, given, faults={1: f"{runs.ACTION}:14:SIGKILL"})
+    assert victim.status == -9, victim.log
     assert survivor.status not in (0, 130, 143)
     assert "Traceback" not in survivor.log, survivor.log
 

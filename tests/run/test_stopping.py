@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from paxlite.run import stopping
 from tests import runs
 
 
@@ -55,6 +56,14 @@ def test_a_step_that_hangs_ends_the_process(tmp_path):
     assert (result.status, "has taken over 3 seconds" in result.log) == (1, True)
 
 
+def test_each_piece_of_work_has_the_whole_time_limit(paxlite, monkeypatch):
+    begun = []
+    monkeypatch.setattr(stopping.Watchdog, "begin", lambda self, work: begun.append(work))
+    assert paxlite(*runs.flags("run", MAX_STEPS=2))[0] == 0
+    assert begun[:3] == ["compiling", "step 1", "step 2"]
+    assert {"a batch of the evaluation at step 2", "saving at step 2"} <= set(begun)
+
+
 @pytest.mark.slow
 def test_a_full_disk_is_an_error_that_leaves_earlier_checkpoints_whole(paxlite, light_copy):
     result = runs.alone(runs.light(light_copy, MAX_STEPS=11), f"{runs.SAVING}:1:no_room")
@@ -70,9 +79,9 @@ def test_kills_at_random_moments_change_no_metric(paxlite):
     kills = int(os.environ.get("DRAWS", 8))
     given = {"MAX_STEPS": 10 * kills, "CHECKPOINT_EVERY_N_STEPS": 1, "EVAL_INTERVAL_STEPS": 3}
     chance = random.Random(0)
-    for _ in range(kills):
+    for kill in range(kills):
         # A new lock comes before the restore, and a new checkpoint in the middle of the work.
-        sign = "lock-*" if chance.random() < 0.25 else "checkpoints/*[0-9]"
+        sign = "lock-*" if kill % 4 == 3 else "checkpoints/*[0-9]"
         old = set(Path("killed").glob(sign))
         with runs.started(runs.light("killed", **given)) as process:
             runs.wait_for(lambda s=sign, old=old: set(Path("killed").glob(s)) - old, process)

@@ -28,7 +28,9 @@ def test_everything_in_a_run_folder_works_in_a_bucket(light_unbroken):
         "tests.storage.bucket_session",
         json.dumps(steps),
     ]
-    done = subprocess.run(command, cwd=runs.TESTS.parent, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=runs.TESTS.parent, capture_output=True, text=True, timeout=900
+    )
     assert done.returncode == 0, done.stderr
     results, names, texts = json.loads(done.stdout).values()
     assert [status for status, _, _ in results] == [0] * 4, "\n".join(log for *_, log in results)
