@@ -12,7 +12,6 @@ import argparse
 import functools
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -23,6 +22,7 @@ from typing import NamedTuple
 
 from paxlite import config
 from paxlite.cli import flags
+from paxlite.hardware import transfers
 
 ENTRIES = ["zbv", "zero_bubble", "interleaved", "1f1b", "gpipe", "spmd", "one_stage", "jax"]
 ENTRIES += ["torch:5,3", "torch:3,2,3,0"]
@@ -52,8 +52,7 @@ def commands(entry: str, folder: str, steps: int, given: list[str]) -> list[list
     command += [f"--gin.LAYER_SPLIT=[{split}]" if split else "--gin.LAYER_SPLIT=None", *given]
     if name == "one_stage":
         return [[*command, "--gin.NUM_STAGES=1", "--gin.PIPELINE_SCHEDULE=1f1b"]]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        command += [f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}"]
+    command += [f"--coordinator_address=127.0.0.1:{transfers.reserve_port('127.0.0.1')}"]
     command += [f"--gin.PIPELINE_SCHEDULE={name}", "--num_processes=2"]
     return [[*command, f"--process_id={rank}"] for rank in (0, 1)]
 
