@@ -45,18 +45,24 @@ def test_gpus_dispatch_beside_the_calling_thread(monkeypatch):
     assert seen == ["1"]
 
 
+def launch_on_loopback(monkeypatch, **settings):
+    """Returns a dictionary that stands in for JAX's config."""
+    settings["jax_cross_host_transfer_socket_address"] = ""
+    monkeypatch.setattr(
+        jax, "config", types.SimpleNamespace(values=settings, update=settings.__setitem__)
+    )
+    monkeypatch.setattr(cluster, "coordinator_host", lambda: "127.0.0.1")
+    return settings
+
+
 @pytest.mark.parametrize(
     ("platforms", "dcn", "forced"),
     [("", {"stage": 2}, True), ("", {"replica": 2}, False), ("cpu", {"stage": 2}, False)],
 )
 def test_stages_on_separate_tpu_slices_are_made_to_use_sockets(monkeypatch, platforms, dcn, forced):
     experiment = plain.experiment(NUM_STAGES=2, DCN_MESH_SHAPE=dcn)
-    settings = {"jax_platforms": platforms, "jax_cross_host_transfer_socket_address": ""}
-    monkeypatch.setattr(
-        jax, "config", types.SimpleNamespace(values=settings, update=settings.__setitem__)
-    )
+    settings = launch_on_loopback(monkeypatch, jax_platforms=platforms)
     monkeypatch.setattr(backend.importlib.util, "find_spec", lambda name: name == "libtpu" or None)
-    monkeypatch.setattr(cluster, "coordinator_host", lambda: "127.0.0.1")
     transfers.open_sockets(backend._spans_tpu_slices(experiment))
     assert settings.get("jax_force_dcn_cross_host_transfers", False) == forced
     assert settings["jax_cross_host_transport_addresses"].split(",") == ["127.0.0.1:0"] * 4
@@ -64,11 +70,7 @@ def test_stages_on_separate_tpu_slices_are_made_to_use_sockets(monkeypatch, plat
 
 
 def test_the_transfer_port_is_kept_from_other_sockets_until_jax_listens(monkeypatch):
-    settings = {"jax_cross_host_transfer_socket_address": ""}
-    monkeypatch.setattr(
-        jax, "config", types.SimpleNamespace(values=settings, update=settings.__setitem__)
-    )
-    monkeypatch.setattr(cluster, "coordinator_host", lambda: "127.0.0.1")
+    settings = launch_on_loopback(monkeypatch)
     transfers.open_sockets(spans_tpu_slices=False)
     name, _, port = settings["jax_cross_host_transfer_socket_address"].rpartition(":")
     address = name, int(port)
