@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import difflib
+import errno
 import math
+import os
 import re
 import sysconfig
 import traceback
@@ -28,6 +30,10 @@ class RunError(RuntimeError):
     """A run that cannot go on, for a reason that needs no traceback. The command exits with 1."""
 
 
+class StorageError(RunError):
+    """Storage is full or does not answer, or a file has changed. The run's state is still sound."""
+
+
 class StuckError(Exception):
     """It is no `RunError`, since the processes can no longer agree on it, or leave together."""
 
@@ -50,8 +56,18 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lowercase[nearest[0]]}?" if nearest else ""
 
 
+def errno_of(error: BaseException) -> int | None:
+    """The system's error behind `error`. TensorStore and the Rust libraries give it in words."""
+    if isinstance(error, OSError):
+        return error.errno if error.errno in errno.errorcode else None
+    found = re.search(r"[(\[]os error (\d+)[):]", str(error), re.IGNORECASE)
+    return int(found[1]) if found else None
+
+
 def gist(error: BaseException) -> str:
     """Another library's error in one line, without TensorStore's source locations and specs."""
+    if number := errno_of(error):
+        return os.strerror(number)
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
     return re.split(r"\n| \[source locations| \[tensorstore_", text)[0]
 

@@ -1,7 +1,7 @@
 """For `--gin_import`: sends the process a real signal, or fails, at an exact point of a run.
 
 FAULT="module:function:n:what" acts on the nth call of that function. `what` is a signal's name, or
-`hang`, `crash`, `no_room` or `no_memory`, or several joined by `+`.
+`hang`, `crash`, `no_room`, `no_memory` or `close_log`, or several joined by `+`.
 """
 
 import atexit
@@ -23,6 +23,10 @@ def _act(what):
         raise ZeroDivisionError
     elif what == "no_memory":
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: the program does not fit")
+    elif what == "close_log":  # As when `head` has read enough.
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 2)
     elif what == "no_room":  # From now on the kernel refuses to let any file grow past this.
         before = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, before[1]))

@@ -6,16 +6,20 @@ process writes its pieces through a handler of ours, in the form that Orbax read
 """
 
 import asyncio
+import collections
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 from flax import traverse_util
 
-from paxlite.checkpoints.manifest import reading
+from paxlite.checkpoints import damage, index
+from paxlite.checkpoints.manifest import Manifest
 from paxlite.checkpoints.pieces import Path, Piece, Share, name_of
 from paxlite.hardware import cluster
 
@@ -23,6 +27,12 @@ from paxlite.hardware import cluster
 _CHUNK_BYTES = 32 << 20
 # Files are written and flushed side by side, so several small ones are faster than a large one.
 _FILE_BYTES = 64 << 20
+_READING = {
+    "driver": "zarr",
+    "fill_missing_data_reads": False,  # A missing chunk would otherwise be read as zeros.
+    "recheck_cached_data": False,
+    "recheck_cached_metadata": False,
+}
 
 
 class _ShareHandler(ocp.type_handlers.NumpyHandler):
@@ -45,6 +55,7 @@ class _ShareHandler(ocp.type_handlers.NumpyHandler):
             process_index=cluster.rank(),
             arg=ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES),
         )
+        index.point_at(index.of_process(info.parent_dir, cluster.rank()), spec["kvstore"])
         array = await ts.open(spec, create=True, open=True, context=info.ts_context)
         writes = [
             array[piece.where].write(piece.data, can_reference_source_data_indefinitely=True)
@@ -67,22 +78,36 @@ def write(folder: epath.Path, shares: Mapping[Path, Share]) -> None:
     _handler().save(folder, args=ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=_FILE_BYTES))
 
 
-def merge(folder: epath.Path) -> None:
-    """Joins the processes' indices into one. One process does it, when all have written."""
-    _handler().finalize(folder)
-
-
 class Reader:
     def __init__(self, folder: epath.Path) -> None:
         self._folder, self._context = folder, ocp.type_handlers.get_ts_context()
+        with damage.reading(folder, "its index"):
+            self._index = index.open_whole(folder, self._context)
 
     def fill(self, pieces: Sequence[Piece]) -> None:
         """Reads each piece into its `data`."""
-        with reading(self._folder, name_of(pieces[0].path)):
+        with damage.reading(self._folder, name_of(pieces[0].path)):
             self._fill(pieces)
 
+    def check_all_open(self, manifest: Manifest) -> None:
+        """Opens every array, and sees that the index has all its chunks. No chunk is read."""
+        opening = {
+            name: self._open(name, entry["shape"], jnp.dtype(entry["dtype"]))
+            for name, entry in manifest.arrays.items()
+        }
+        with damage.reading(self._folder, "its index"):
+            keys = self._index.list().result()
+        stored = collections.Counter(key.decode().rpartition("/")[0] for key in keys)
+        for name, opened in opening.items():
+            with damage.reading(self._folder, name):
+                array = opened.result()
+            chunk: Any = array.chunk_layout.write_chunk.shape or ()
+            chunks = math.prod(-(-a // b) for a, b in zip(array.shape, chunk, strict=True))
+            if stored[name] != chunks + 1:  # One more key holds its metadata.
+                raise damage.DamagedError(f"{name} has {stored[name] - 1} of its {chunks} chunks.")
+
     def _fill(self, pieces: Sequence[Piece]) -> None:
-        opened = [self._open(piece) for piece in pieces]
+        opened = [self._open(name_of(p.path), p.shape, p.data.dtype) for p in pieces]
         reads = [
             ts.array(piece.data, copy=False, write=True).write(array.result()[piece.where])
             for piece, array in zip(pieces, opened, strict=True)
@@ -90,11 +115,13 @@ class Reader:
         for failure in filter(None, [read.commit.exception() for read in reads]):
             raise failure
 
-    def _open(self, piece: Piece) -> Any:
-        info = ocp.type_handlers.ParamInfo(
-            name=name_of(piece.path), parent_dir=self._folder, ts_context=self._context
+    def _open(self, name: str, shape: Sequence[int], dtype: Any) -> "ts.Future[ts.TensorStore]":
+        # With a shape and a dtype given, TensorStore refuses others, where Orbax would cast.
+        return ts.open(
+            _READING,
+            kvstore=self._index / f"{name}/",
+            read=True,
+            context=self._context,
+            shape=shape,
+            dtype=dtype,
         )
-        spec = ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=True)
-        # With these given, TensorStore refuses another shape or dtype, where Orbax would cast.
-        expected: Any = {"shape": piece.shape, "dtype": piece.data.dtype}
-        return ts.open(spec, read=True, context=self._context, **expected)

@@ -12,13 +12,20 @@ import jax
 from etils import epath
 
 from paxlite.checkpoints import arrays, checksum, identity, pieces, store
-from paxlite.checkpoints.manifest import FILE_NAME, DamagedError, Manifest
-from paxlite.errors import InputError
+from paxlite.checkpoints.damage import TRY_AGAIN, DamagedError
+from paxlite.checkpoints.manifest import FILE_NAME, Manifest
+from paxlite.errors import InputError, StorageError
 from paxlite.hardware import cluster
 from paxlite.storage import paths
 from paxlite.train_step import State, TrainStep, UnitState
 
 logger = logging.getLogger(__name__)
+
+_ATTEMPTS = 5  # At reading the newest checkpoint of a run that keeps removing it.
+
+
+class _RemovedError(Exception):
+    """The run that owns a checkpoint has removed it. Those that only read take no lock."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +49,20 @@ class Restorer:
 
     def newest(self, folder: epath.Path, step: int | None = None) -> Restored | None:
         """The newest whole checkpoint in `folder`, or that of `step`. None if there is none."""
-        listing = paths.storage_errors(f"list {folder}", "", InputError)(store.steps_in)
-        steps = cluster.on_leader(lambda: listing(folder))
+        steps = _steps_in(folder)
+        for _ in range(_ATTEMPTS):
+            try:
+                return self._newest_of(folder, steps, step)
+            except _RemovedError as removed:
+                logger.info("%s was removed while it was read.", removed)
+            if not (steps := _steps_in(folder)):
+                raise StorageError(f"{folder} was emptied while it was read. Check the storage.")
+        raise StorageError(
+            f"the checkpoints in {folder} are removed faster than they can be read. Raise that "
+            "run's CHECKPOINTS_TO_KEEP, or wait until it has stopped."
+        )
+
+    def _newest_of(self, folder: epath.Path, steps: list[int], step: int | None) -> Restored | None:
         if step is not None and step not in steps:
             raise InputError(
                 f"--checkpoint_step is {step}, but {folder} has "
@@ -55,6 +74,8 @@ class Restorer:
             try:
                 return dataclasses.replace(self.load(path), damaged=tuple(damaged))
             except DamagedError as error:
+                if candidate not in _steps_in(folder):
+                    raise _RemovedError(path) from error
                 logger.warning("The checkpoint %s is damaged: %s", path, error)
                 damaged.append(candidate)
         if damaged:
@@ -69,11 +90,12 @@ class Restorer:
         """The weights that `INIT_FROM` names: a run folder, or one checkpoint's."""
         other = dataclasses.replace(self, weights_only=True, other_run=True)
         path = paths.resolve(given)
-        if cluster.on_leader(lambda: (path / FILE_NAME).exists()):
+        if _is_checkpoint(path):
             try:
                 return other.load(path)
             except DamagedError as error:
-                raise InputError(f"{path} is damaged: {error}", "INIT_FROM") from error
+                fault = f"is damaged: {error}" if _is_checkpoint(path) else "has just been removed."
+                raise InputError(f"{path} {fault}", "INIT_FROM") from error
         if restored := other.newest(path / "checkpoints"):
             return restored
         raise InputError(
@@ -88,7 +110,7 @@ class Restorer:
             raise DamagedError(f"it holds step {manifest.step}. Give it that name.")
         self._check_fit(path, manifest, self.shapes)
 
-        reader = arrays.Reader(path)
+        reader = cluster.together(lambda: arrays.Reader(path))
         sums: dict[str, list[checksum.Checksum]] = collections.defaultdict(list)
 
         def fill(wanted: list[pieces.Piece], holders: int) -> None:
@@ -144,6 +166,17 @@ class Restorer:
             f"The config differs in:{_list(config)}\nChange that back, or "
             f"{'give another INIT_FROM' if self.other_run else advice}."
         )
+
+
+def _steps_in(folder: epath.Path) -> list[int]:
+    listing = paths.storage_errors(f"list {folder}", TRY_AGAIN)(store.steps_in)
+    return cluster.on_leader(lambda: listing(folder))
+
+
+def _is_checkpoint(path: epath.Path) -> bool:
+    return cluster.on_leader(
+        paths.storage_errors(f"read {path}", TRY_AGAIN)((path / FILE_NAME).exists)
+    )
 
 
 def _verify(manifest: Manifest, by_process: list[dict[str, list[checksum.Checksum]]]) -> None:

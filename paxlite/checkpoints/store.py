@@ -1,21 +1,23 @@
 """A folder of checkpoints: saving one in the background, listing them, and retention.
 
-A checkpoint counts only once it is committed. On a disk it is written as `STEP.partial` and then
-renamed. A bucket cannot rename, so there it is written in place, with Orbax's marker file last.
+A checkpoint counts only once it is committed, which it is only after it has been opened. On a disk
+it is written as `STEP.partial` and then renamed. A bucket cannot rename, so there it is written in
+place, with Orbax's marker file last.
 """
 
 import contextlib
 import dataclasses
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from etils import epath
 
-from paxlite.checkpoints import arrays, checksum, pieces
+from paxlite.checkpoints import arrays, checksum, index, pieces
+from paxlite.checkpoints.damage import DamagedError
 from paxlite.checkpoints.manifest import Manifest
 from paxlite.checkpoints.pieces import Path, Share
+from paxlite.errors import StorageError
 from paxlite.experiment import Checkpointing
 from paxlite.hardware import cluster
 from paxlite.stages.units import Unit
@@ -77,8 +79,9 @@ class Store:
             saving.result()
 
     def raise_if_failed(self) -> None:
+        """The processes learn of it at different times. `wait` still raises it, on all."""
         if self._saving and self._saving.done():
-            self.wait()
+            self._saving.result()
 
     def _write(self, shares: dict[Path, Share], manifest: Manifest) -> None:
         final = self.folder / str(manifest.step)
@@ -109,8 +112,15 @@ class Store:
 
     def _commit(self, final: epath.Path, manifest: Manifest) -> None:
         staging = _staging(final)
-        arrays.merge(staging)
+        index.join(staging)
         manifest.write(staging)
+        try:
+            arrays.Reader(staging).check_all_open(Manifest.read(staging))
+        except DamagedError as error:
+            raise StorageError(
+                f"cannot save {final}: what was written does not open: {error} Earlier checkpoints "
+                "are whole. Check the storage, then run the same command again."
+            ) from error
         self._check_lock()
         if staging == final:
             (final / _COMMITTED).write_text("")
@@ -127,7 +137,7 @@ class Store:
                 # Uncommitted first, so that a crash halfway leaves no damaged checkpoint.
                 path = self.folder / str(step)
                 if paths.is_remote(path):
-                    (path / _COMMITTED).unlink()
+                    paths.remove(path / _COMMITTED)
                 else:
                     path.rename(_staging(path))
         self._remove_uncommitted()
@@ -135,8 +145,7 @@ class Store:
     def _remove_uncommitted(self) -> None:
         for path in _entries(self.folder):
             if not _is_committed(path):
-                remove = os.unlink if os.path.islink(path) else type(path).rmtree
-                remove(path)
+                paths.remove(path)
 
 
 def _checksums(shares: Mapping[Path, Share]) -> dict[str, checksum.Checksum]:

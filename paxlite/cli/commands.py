@@ -13,6 +13,7 @@ from paxlite.errors import InputError, StuckError
 from paxlite.hardware import cluster, compiler_options, host
 from paxlite.jobs import backend
 from paxlite.jobs.job import Job
+from paxlite.storage import paths
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def print_config(given: FlagValues) -> int:
         backend.use_no_accelerator()
         with loaded.placing_errors():
             compiler_options.check_ahead(options)
-    print(loaded.text, end="")
+    _print(loaded.text.removesuffix("\n"))
     return 0
 
 
@@ -48,7 +49,7 @@ def evaluate(given: FlagValues) -> int:
     from paxlite.jobs import evaluation
 
     with startup.job(given, startup.run_files(given)) as job:
-        _print_result(json.dumps(evaluation.evaluate_checkpoint(job)))
+        _print_once(json.dumps(evaluation.evaluate_checkpoint(job)))
     return 0
 
 
@@ -70,7 +71,7 @@ def plan(given: FlagValues) -> int:
     if given.search:
         logger.info("%s", text)
         text = tables.as_gin(result)
-    print(json.dumps(tables.as_json(result)) if given.json else text)
+    _print(json.dumps(tables.as_json(result)) if given.json else text)
     if given.plot:
         plot.draw(result, given.plot)
     return 0
@@ -91,9 +92,9 @@ def doctor(given: FlagValues) -> int:
         with loaded.placing_errors():
             examination.run(start)
     except StuckError:
-        print(report())  # By every process, since they may not have seen the same.
+        _print(report())  # By every process, since they may not have seen the same.
         raise
-    _print_result(report())
+    _print_once(report())
     if given.output and examination.measurements and cluster.is_leader():
         examination.measurements.write(given.output)
         logger.info("To plan by these speeds: paxlite plan --machine=%s ...", given.output)
@@ -105,7 +106,7 @@ def import_model(given: FlagValues, model: str) -> int:
 
     published = Published(model)
     logger.info("%s is a %s, in %s.", model, published.family.class_name, published.dtype)
-    print(published.as_gin())
+    _print(published.as_gin())
     return 0
 
 
@@ -114,7 +115,7 @@ def export_model(given: FlagValues) -> int:
 
     backend.use_no_accelerator()
     with startup.job_on_one_device(given) as job:
-        print(export.run(job, given.output_dir, given.dtype))
+        _print(export.run(job, given.output_dir, given.dtype))
     return 0
 
 
@@ -123,7 +124,7 @@ def sample(given: FlagValues) -> int:
 
     options = sampling.Options(given.prompt, given.max_tokens, given.temperature, given.top_k)
     with startup.job_on_one_device(given) as job:
-        print(sampling.run(job, options))
+        _print(sampling.run(job, options))
     return 0
 
 
@@ -133,7 +134,7 @@ def report_runs(given: FlagValues, *folders: str) -> int:
     runs = [report.Run.read(folder) for folder in folders]
     picture = given.output or "report.png"
     report.draw(runs, picture)
-    print("\n".join(run.summary() for run in runs))
+    _print("\n".join(run.summary() for run in runs))
     logger.info("The picture is %s.", picture)
     return 0
 
@@ -148,7 +149,7 @@ def tokenize(given: FlagValues) -> int:
         dataset.training(seed=0)
         if data.eval_files:
             dataset.evaluation()
-    print(dataset.cache.folder)
+    _print(dataset.cache.folder)
     return 0
 
 
@@ -163,7 +164,7 @@ def bench_checkpoints(given: FlagValues) -> int:
     if given.parameters is not None:
         sizes = checkpoint_bench.sized_model(flags.parameter_count(given.parameters))
     with startup.job(given, given.gin_file, sizes, takes_steps=False) as job:
-        _print_result(checkpoint_bench.run(job, options))
+        _print_once(checkpoint_bench.run(job, options))
     return 0
 
 
@@ -187,6 +188,11 @@ def _set_allocator(job: Job) -> None:
         host.keep_freed_memory()
 
 
-def _print_result(text: str) -> None:
+def _print_once(text: str) -> None:
     if cluster.is_leader():
-        print(text)
+        _print(text)
+
+
+def _print(result: object) -> None:
+    with paths.storage_errors("write the result to standard output", ""):
+        print(result, flush=True)

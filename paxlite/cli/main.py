@@ -1,16 +1,28 @@
 """The entry point. JAX is imported only once a command needs it, so that `--help` is quick."""
 
+import contextlib
+import io
 import logging
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import paxlite
 from paxlite.cli import flags
 from paxlite.errors import InputError, RunError, StuckError
+from paxlite.run import signals
+
+
+class _Log(io.FileIO):
+    """Drops what it cannot write, so that a closed terminal or pipe does not end a run."""
+
+    def write(self, data: Any) -> int:
+        with contextlib.suppress(OSError):
+            return super().write(data) or len(data)
+        return len(data)
 
 
 class _StandardError(logging.Handler):
@@ -45,11 +57,13 @@ def main(arguments: Sequence[str]) -> int:
 def run() -> None:
     """`main` as a process."""
     # Until training starts there is nothing to save. The trainer then takes these signals over.
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in signals.polite():
         signal.signal(number, lambda number, frame: _exit_now(128 + number))
     # Standard output is for results, but native libraries such as Gloo log there.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
+    log = io.BufferedWriter(_Log(2, "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(log, "utf-8", "backslashreplace", line_buffering=True)
     try:
         status = main(sys.argv[1:])
     except Exception as error:
@@ -58,9 +72,15 @@ def run() -> None:
         _exit_now(1)  # Python's own exit would wait for the other processes, which may be dead.
     if cluster := sys.modules.get("paxlite.hardware.cluster"):
         cluster.leave()
+    _close_results()
     sys.exit(status)
 
 
 def _exit_now(status: int) -> NoReturn:
-    sys.stdout.flush()
+    _close_results()
     os._exit(status)
+
+
+def _close_results() -> None:
+    with contextlib.suppress(OSError):  # A result that could not be written has been reported.
+        sys.stdout.close()

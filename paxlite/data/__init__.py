@@ -1,6 +1,9 @@
 """From files to batches.
 
-`files` finds them. `readers` and `formats` cut them into documents, which `encoding` tokenises with
-one of `tokenizers`; `token_files` hold tokens already. `cache` keeps each file as one of `shards`.
-`windows` cuts the tokens into rows, and `dataset` mixes the rows and puts them in batches.
+`files` finds them, with `tfds`, and leaves out the `side_files`. `kinds` says what each one is.
+`readers` cuts them into documents, through `json_rows`, `tables` and `records`, and `encoding`
+tokenises those with one of `tokenizers`; `token_files` hold tokens already. `cache` keeps each file
+as one of `shards`, made of `stored_arrays`. `windows` cuts the tokens into rows, with a `row_index`
+where they start at documents. `sources` shuffles them, `mixture` mixes them from their `positions`,
+and `rows` puts them in batches. `dataset` holds the settings, and joins all that up.
 """

@@ -1,24 +1,16 @@
-"""The data's settings, and the batches that follow from them.
-
-A training batch depends on the seed and on how many rows came before it, and on nothing else.
-"""
+"""The data's settings, and the rows that follow from them."""
 
 import dataclasses
-import hashlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from paxlite import terminal
-from paxlite.batch import Batch
-from paxlite.data import cache, files, token_files, tokenizers
-from paxlite.data.shards import NO_PROMPT
+from paxlite.data import cache, files, kinds, sources, tokenizers
+from paxlite.data.mixture import Mixture
+from paxlite.data.rows import OnceInOrder
 from paxlite.data.windows import Corpus, PackedRows, WholeRows
 from paxlite.errors import Count, InputError, Positive
 
@@ -31,7 +23,7 @@ class RandomTokens:
 
 
 Files = str | tuple[str, ...]
-Mixture = Mapping[Files, Positive]  # Each source's weight, which is in proportion to its rows.
+Weighted = Mapping[Files, Positive]  # Each source's weight, which is in proportion to its rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +37,10 @@ class Data:
         packed: fill rows with several documents, or else pad them.
         batch_size: the rows of a step, on all devices together.
         percore_batch_size: that, for each device. Give one of the two.
+        data_format: that of the files whose names do not say.
     """
 
-    train_files: Files | Mixture | RandomTokens | None = None
+    train_files: Files | Weighted | RandomTokens | None = None
     eval_files: Files | None = None
     vocab_path: str | None = None
     end_token: str | None = None
@@ -56,6 +49,7 @@ class Data:
     batch_size: Count | None = None
     percore_batch_size: Positive | None = None
     cache_dir: str | None = None
+    data_format: kinds.Format | None = None
 
     @property
     def cache_folder(self) -> Path:
@@ -89,31 +83,44 @@ class Dataset:
     def __init__(self, data: Data, length: int, vocab_size: int) -> None:
         self.data, self.length, self.vocab_size = data, length, vocab_size
         tokenizer = tokenizers.load(data.vocab_path, data.end_token)
-        self.cache = cache.Cache(data.cache_folder, tokenizer, data.text_field, vocab_size)
+        self.cache = cache.Cache(
+            data.cache_folder, tokenizer, data.text_field, data.data_format, vocab_size
+        )
 
-    def training(self, seed: int) -> "Rows":
+    def training(self, seed: int) -> Mixture:
         """The training rows, shuffled anew for each epoch, without end."""
-        if isinstance(self.data.train_files, RandomTokens):
-            return Rows(lambda index: self._random_row(seed, index), self.length, None, "random")
-        import grain  # Imported here, so that a run on random tokens does without.
-
         given = self.data.train_files
-        weights: Any = given if isinstance(given, Mapping) and given else {given or None: 1}
-        sources = [self._source(patterns, "TRAIN_FILES") for patterns in weights]
-        # Each source has epochs of its own, and an order of its own.
-        endless = [
-            grain.MapDataset.source(rows).shuffle((seed + index) % 2**32).repeat()
-            for index, (rows, _) in enumerate(sources)
-        ]
-        mixed = grain.MapDataset.mix(endless, list(weights.values()))
-        return Rows(mixed.__getitem__, self.length, None, " ".join(found for _, found in sources))
+        if isinstance(given, RandomTokens):
+            return Mixture([sources.RandomRows(self.length, self.vocab_size)], [1], seed)
+        weighted = given if isinstance(given, Mapping) else {given or "": 1}
+        shuffled = []
+        for patterns in weighted or [""]:
+            rows = self._rows(patterns, "TRAIN_FILES")
+            shuffled.append(sources.ShuffledRows(sources.name_of(patterns), rows, self.data.packed))
+        return Mixture(shuffled, list(weighted.values()), seed)
 
-    def evaluation(self) -> "Rows":
-        """The held-out rows, once and in order."""
-        source, fingerprint = self._source(self.data.eval_files, "EVAL_FILES")
-        return Rows(source.__getitem__, self.length, len(source), fingerprint)
+    def evaluation(self) -> OnceInOrder:
+        return OnceInOrder(self._rows(self.data.eval_files, "EVAL_FILES"))
 
-    def _source(self, patterns: Files | None, macro: str) -> tuple[Any, str]:
+    def _rows(self, patterns: Files | None, macro: str) -> PackedRows | WholeRows:
+        corpus = self._corpus(patterns, macro)
+        examples = sum(shard.num_examples for shard in corpus.shards)
+        if self.data.packed and not examples:
+            return PackedRows(corpus, self.length)
+        index = self.cache.row_index(corpus, self.length, self.data.packed)
+        rows = WholeRows(corpus, self.length, index.bounds)
+        if index.left_out:
+            count = (
+                f"{macro}: {index.left_out:,} of {examples:,} examples are longer than "
+                f"MAX_SEQ_LEN, {self.length}, and are left out. With {index.longest_left_out:,} "
+                "all would fit."
+            )
+            if not len(rows):
+                raise InputError(count, "MAX_SEQ_LEN", macro)
+            logger.warning("%s", count)
+        return rows
+
+    def _corpus(self, patterns: Files | None, macro: str) -> Corpus:
         if not patterns:
             raise InputError(f"{macro} is not set. Give a file, a folder or a glob.", macro)
         found = self._files(patterns, macro)
@@ -138,8 +145,7 @@ class Dataset:
             len(found),
             "s" * (len(found) > 1),
         )
-        fingerprint = hashlib.sha256(" ".join(s.digest for s in corpus.shards).encode()).hexdigest()
-        return self._rows_of(corpus, macro), fingerprint
+        return corpus
 
     def _tokenise(self, missing: list[Path], macro: str) -> None:
         total, done, lock = sum(file.stat().st_size for file in missing), 0, threading.Lock()
@@ -153,28 +159,13 @@ class Dataset:
         with terminal.Progress(total) as progress:
             self.cache.build(missing, advance)
 
-    def _rows_of(self, corpus: Corpus, macro: str) -> PackedRows | WholeRows:
-        if self.data.packed and not any(shard.has_prompts for shard in corpus.shards):
-            return PackedRows(corpus, self.length)
-        rows = WholeRows(corpus, self.length, self.data.packed)
-        if rows.left_out:
-            longest = np.diff(rows.bounds)[rows.prompts != NO_PROMPT].max() - 1
-            count = (
-                f"{macro}: {rows.left_out:,} of {np.count_nonzero(rows.prompts != NO_PROMPT):,} "
-                f"examples are longer than MAX_SEQ_LEN, {self.length}, and are left out. "
-                f"With {longest:,} all would fit."
-            )
-            if not len(rows):
-                raise InputError(count, "MAX_SEQ_LEN", macro)
-            logger.warning("%s", count)
-        return rows
-
     def _files(self, patterns: Files, macro: str) -> list[Path]:
         vocab_path, size = self.data.vocab_path, self.cache.tokenizer.vocab_size
-        found = files.find(patterns, macro)
+        found = files.find(patterns, macro, self.data.data_format)
         if vocab_path:  # People keep it in the data's folder.
             found = [f for f in found if f != Path(vocab_path).expanduser().absolute()] or found
-        if size > self.vocab_size and not all(map(token_files.is_token_file, found)):
+        has_text = not all(kinds.of(file, self.data.data_format).is_tokens for file in found)
+        if size > self.vocab_size and has_text:
             raise InputError(
                 f"the tokenizer ({vocab_path or 'bytes'}) has {size} tokens, but VOCAB_SIZE is "
                 f"{self.vocab_size}. Raise it to at least that.",
@@ -182,42 +173,3 @@ class Dataset:
                 "VOCAB_SIZE",
             )
         return found
-
-    def _random_row(self, seed: int, index: int) -> Batch:
-        random = np.random.default_rng([seed, index])
-        tokens = random.integers(self.vocab_size, size=self.length + 1, dtype=np.int32)
-        ones = np.ones(self.length, np.int32)
-        return Batch(
-            tokens[:-1], tokens[1:], ones > 0, ones, np.arange(self.length, dtype=np.int32)
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Rows:
-    """Rows by their index."""
-
-    row: Callable[[int], Any]
-    length: int
-    count: int | None  # None: without end.
-    fingerprint: str  # Of the tokens, wherever their files lie.
-
-    def batch(self, start: int, size: int, wanted: Sequence[int] | None = None) -> Batch:
-        """The rows from `start` on. Those past the end, and those not `wanted`, are padding."""
-        zeros = (np.zeros((size, self.length), np.int32) for _ in Batch._fields)
-        batch = Batch(*zeros)._replace(counted=np.zeros((size, self.length), bool))
-        for offset in range(size) if wanted is None else wanted:
-            if self.count is None or start + offset < self.count:
-                for field, value in zip(batch, self.row(start + offset), strict=True):
-                    field[offset] = value
-        return batch
-
-    def batches(
-        self, size: int, start: int = 0, wanted: Sequence[int] | None = None
-    ) -> Iterator[Batch]:
-        """One batch after another. Each is read while the one before it is in use."""
-        with ThreadPoolExecutor(1) as reader:
-            upcoming = reader.submit(self.batch, start, size, wanted)
-            while self.count is None or start < self.count:
-                start += size
-                current, upcoming = upcoming, reader.submit(self.batch, start, size, wanted)
-                yield current.result()

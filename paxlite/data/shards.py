@@ -1,4 +1,4 @@
-"""A shard: one file's tokens, as a folder that is read by memory map.
+"""A shard: one file's tokens, as a folder in the cache.
 
 It holds `tokens.bin`, `ends.bin` (where each document ends) and `shard.json`. The shard of a file
 that holds tokens already has no `tokens.bin`: it points at that file. That of a file with
@@ -6,18 +6,18 @@ examples also has `prompts.bin`: for each document, how many of its tokens are i
 """
 
 import dataclasses
-import functools
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from paxlite.data.stored_arrays import StoredArray
 from paxlite.data.token_files import TokenFile
 
-FORMAT_VERSION = 2  # It is part of each shard's key, so one of another version is never opened.
+FORMAT_VERSION = 3  # It is part of each shard's key, so one of another version is never opened.
 NO_PROMPT = -1  # In place of a count, for a document that is plain text.
 
 
@@ -27,51 +27,32 @@ class Stretch(NamedTuple):
     prompts: np.ndarray  # For each of those documents.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Shard:
-    folder: Path
-    tokens_file: str  # Relative to the folder, or absolute.
-    offset: int
-    dtype: str
-    num_tokens: int
-    num_documents: int
-    digest: str  # Of the tokens and the documents' ends.
-    has_prompts: bool = False
-
-    @property
-    def tokens(self) -> np.ndarray:
-        return _mapped(self, self.tokens_file, self.dtype, self.offset, self.num_tokens)
-
-    @property
-    def ends(self) -> np.ndarray:
-        return _mapped(self, "ends.bin", "<i8", 0, self.num_documents)
-
-    @property
-    def prompts(self) -> np.ndarray:
-        if not self.has_prompts:
-            return np.broadcast_to(NO_PROMPT, self.num_documents)
-        return _mapped(self, "prompts.bin", "<i8", 0, self.num_documents)
-
-
-@functools.lru_cache(maxsize=128)  # Each map holds a file open, and a corpus can have many.
-def _mapped(shard: Shard, name: str, dtype: str, offset: int, count: int) -> np.ndarray:
-    return np.memmap(shard.folder / name, dtype, "r", offset, (count,))
+    tokens: StoredArray
+    ends: StoredArray
+    prompts: StoredArray | None
+    num_examples: int
+    digest: str  # Of all three arrays.
 
 
 def read(folder: Path) -> Shard | None:
     """The shard in `folder`, if there is a whole one."""
     try:
-        shard = Shard(folder, **json.loads((folder / "shard.json").read_text()))
-        tokens, ends = ((folder / name).stat().st_size for name in (shard.tokens_file, "ends.bin"))
-        prompts = (folder / "prompts.bin").stat().st_size if shard.has_prompts else ends
-    except (OSError, ValueError):
+        record = json.loads((folder / "shard.json").read_bytes())
+        file = folder / record["tokens_file"]  # It may be absolute.
+        tokens = StoredArray.find(file, record["dtype"], record["num_tokens"], record["offset"])
+        ends = StoredArray.find(folder / "ends.bin", "<i8", record["num_documents"])
+        prompts = None
+        if record["num_examples"]:
+            prompts = StoredArray.find(folder / "prompts.bin", "<i8", ends.size)
+        return Shard(tokens, ends, prompts, record["num_examples"], record["digest"])
+    except (OSError, ValueError, LookupError, TypeError):
         return None
-    wanted = shard.offset + shard.num_tokens * np.dtype(shard.dtype).itemsize
-    return shard if tokens >= wanted and ends == prompts == 8 * shard.num_documents else None
 
 
 def write(folder: Path, stretches: Iterable[Stretch], vocab_size: int) -> None:
-    dtype, count, has_prompts = np.min_scalar_type(vocab_size - 1).newbyteorder("<"), 0, False
+    dtype, count, examples = np.min_scalar_type(vocab_size - 1).newbyteorder("<"), 0, 0
     with (
         (folder / "tokens.bin").open("wb") as tokens_out,
         (folder / "ends.bin").open("wb") as ends_out,
@@ -81,10 +62,12 @@ def write(folder: Path, stretches: Iterable[Stretch], vocab_size: int) -> None:
             tokens_out.write(tokens.astype(dtype).data)
             ends_out.write((count + ends).astype("<i8").data)
             prompts_out.write(prompts.astype("<i8").data)
-            count, has_prompts = count + len(tokens), has_prompts or any(prompts != NO_PROMPT)
-    if not has_prompts:
+            count += len(tokens)
+            examples += int(np.count_nonzero(prompts != NO_PROMPT))
+    if not examples:
         (folder / "prompts.bin").unlink()
-    _finish(folder, "tokens.bin", 0, dtype, count, _sum_of(folder / "tokens.bin"))
+    where = {"tokens_file": "tokens.bin", "offset": 0, "dtype": dtype.str, "num_tokens": count}
+    _finish(folder, where, _sum_of(folder / "tokens.bin"), examples)
 
 
 def write_pointer(folder: Path, path: Path, file: TokenFile, content: Iterable[bytes]) -> None:
@@ -94,24 +77,20 @@ def write_pointer(folder: Path, path: Path, file: TokenFile, content: Iterable[b
     token_sum = hashlib.sha256()
     for data in content:
         token_sum.update(data)
-    _finish(folder, str(path), file.offset, file.dtype, file.num_tokens, token_sum.digest())
+    where = {"tokens_file": str(path), "offset": file.offset, "dtype": file.dtype.str}
+    _finish(folder, where | {"num_tokens": file.num_tokens}, token_sum.digest(), examples=0)
 
 
-def _finish(
-    folder: Path, file: str, offset: int, dtype: np.dtype, count: int, token_sum: bytes
-) -> None:
+def _finish(folder: Path, tokens: Mapping[str, object], token_sum: bytes, examples: int) -> None:
     ends, prompts = folder / "ends.bin", folder / "prompts.bin"
-    sums = token_sum + _sum_of(ends) + (_sum_of(prompts) if prompts.exists() else b"")
-    fields = {
-        "tokens_file": file,
-        "offset": offset,
-        "dtype": dtype.str,
-        "num_tokens": count,
+    sums = token_sum + _sum_of(ends) + (_sum_of(prompts) if examples else b"")
+    record = {
+        **tokens,
         "num_documents": ends.stat().st_size // 8,
+        "num_examples": examples,
         "digest": hashlib.sha256(sums).hexdigest(),
-        "has_prompts": prompts.exists(),
     }
-    (folder / "shard.json").write_text(json.dumps(fields))
+    (folder / "shard.json").write_text(json.dumps(record))
 
 
 def _sum_of(path: Path) -> bytes:

@@ -1,5 +1,6 @@
 """Tokens made elsewhere, and read where they lie: `.npy`, and Megatron's `.bin` and `.idx`."""
 
+import logging
 import math
 import struct
 from collections.abc import Iterator
@@ -8,7 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paxlite.data import kinds, side_files
 from paxlite.errors import InputError, blamed_on_file
+
+logger = logging.getLogger(__name__)
 
 _STRIDE = 1 << 20  # Tokens or documents in memory at a time.
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Mark, version, dtype, sequences, document bounds.
@@ -22,17 +26,24 @@ class TokenFile(NamedTuple):
     ends: Iterator[np.ndarray]  # Where each document ends, in order, some at a time.
 
 
-def is_token_file(path: Path) -> bool:
-    return path.suffix in (".npy", ".bin")
-
-
 def companions(path: Path) -> list[Path]:
     """The other files that the tokens depend on."""
-    return [path.with_suffix(".idx")] if path.suffix == ".bin" else []
+    return [path.with_suffix(".idx")] if kinds.of(path).format == "megatron" else []
+
+
+def lacks_index(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"cannot read {error.filename}, which {path.name} needs: {error.strerror}. A .bin file is "
+        "read as Megatron's, with its index. If this one is bare 16-bit tokens, as nanoGPT writes, "
+        f"convert it: np.save({str(path.with_suffix('.npy'))!r}, np.memmap({str(path)!r}, "
+        "np.uint16, 'r')), and give the .npy file."
+    )
 
 
 def describe(path: Path) -> TokenFile:
-    return _npy(path) if path.suffix == ".npy" else _megatron(path)
+    if side_files.is_sample_index(path):
+        raise InputError(f"{path} is an index of samples, not tokens. Give the corpus beside it.")
+    return _npy(path) if kinds.of(path).format == "npy" else _megatron(path)
 
 
 def checked_tokens(path: Path, stream: Any, file: TokenFile, vocab_size: int) -> Iterator[bytes]:
@@ -44,9 +55,18 @@ def checked_tokens(path: Path, stream: Any, file: TokenFile, vocab_size: int) ->
         if tokens.min() < 0 or int(tokens.max()) >= vocab_size:
             at = int(np.argmax((tokens < 0) | (tokens.astype(np.int64) >= vocab_size)))
             document = 1 + sum(np.count_nonzero(e <= start + at) for e in describe(path).ends)
-            raise InputError(
+            found = (
                 f"{path}: document {document} has the token {tokens[at]}, at index {start + at} of "
-                f"the file, but VOCAB_SIZE is {vocab_size}. Raise it, or mend the file.",
+                "the file"
+            )
+            if tokens[at] < 0:
+                header = (companions(path) or [path])[0]
+                raise InputError(
+                    f"{found}. No token is negative: see whether {header} is right to give their "
+                    f"type as {file.dtype.name}, and whether these are labels."
+                )
+            raise InputError(
+                f"{found}, but VOCAB_SIZE is {vocab_size}. Raise it, or mend the file.",
                 "VOCAB_SIZE",
             )
         yield data
@@ -110,20 +130,23 @@ def _megatron(path: Path) -> TokenFile:
         raise damaged(f"lists {num_tokens * dtype.itemsize:,} bytes, but there are {size:,}")
 
     def ends() -> Iterator[np.ndarray]:
-        previous = 0
+        last_bound = last_end = 0
         for start in range(0, bounds, _STRIDE):
-            lasts = read("<i8", bounds_at, start, min(start + _STRIDE, bounds)) - 1
-            if not (lasts := lasts[lasts >= 0]).size:
-                continue
-            if lasts.max() >= sequences:
-                raise damaged("has a document past its last sequence")
-            found = sequence_ends(lasts.min(), lasts.max() + 1)[lasts - lasts.min()]
-            lengths = np.diff(found, prepend=previous)
-            if lengths.min() < 0:
+            some = read("<i8", bounds_at, start, min(start + _STRIDE, bounds))
+            if np.any(some < np.append(last_bound, some[:-1])):
                 raise damaged("has its documents out of order")
-            yield found[lengths > 0]
-            previous = found[-1]
-        if previous < num_tokens:  # Some writers leave the last document open.
+            if (last_bound := some[-1]) > sequences:
+                raise damaged("has a document past its last sequence")
+            if (lasts := some[some > 0] - 1).size:
+                found = sequence_ends(lasts[0], lasts[-1] + 1)[lasts - lasts[0]]
+                yield found[np.diff(found, prepend=last_end) > 0]
+                last_end = found[-1]
+        if last_end < num_tokens:  # Some writers leave the last document open.
+            if sequences - last_bound > 1:
+                logger.warning(
+                    "%s puts its last %d sequences in no document. They are read as one.",
+                    *(index, sequences - last_bound),
+                )
             yield np.array([num_tokens])
 
     return TokenFile(dtype, 0, num_tokens, ends())

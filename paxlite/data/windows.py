@@ -4,38 +4,52 @@ Neighbouring windows share one token, which is the last target of one and the fi
 next. So every token but a document's first is a target exactly once.
 """
 
+import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from paxlite.batch import Batch
-from paxlite.data.shards import NO_PROMPT, Shard
+from paxlite.data.shards import Shard
+from paxlite.data.stored_arrays import StoredArray
+
+
+class _Window(NamedTuple):
+    tokens: np.ndarray
+    is_last: np.ndarray  # Of its document.
+    is_prompt: np.ndarray
 
 
 class Corpus:
     """Shards end to end, as one run of tokens."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
-        self.shards = [shard for shard in shards if shard.num_tokens]
-        self.starts = np.cumsum([0, *(shard.num_tokens for shard in self.shards)])
+        self.shards = [shard for shard in shards if shard.tokens.size]
+        self.starts = np.cumsum([0, *(shard.tokens.size for shard in self.shards)])
         self.num_tokens = int(self.starts[-1])
-        self.num_targets = self.num_tokens - sum(shard.num_documents for shard in self.shards)
+        self.num_targets = self.num_tokens - sum(shard.ends.size for shard in self.shards)
+        digests = " ".join(shard.digest for shard in self.shards)
+        self.fingerprint = hashlib.sha256(digests.encode()).hexdigest()
 
-    def document_ends(self) -> np.ndarray:
-        placed = zip(self.starts, self.shards, strict=False)
-        return np.concatenate([start + shard.ends for start, shard in placed])
-
-    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens from `start` to `stop`, and whether each is the last of its document."""
-        tokens, is_last = np.empty(stop - start, np.int32), np.zeros(stop - start, bool)
+    def row(self, start: int, stop: int, length: int) -> Batch:
+        """The tokens from `start` to `stop`, padded to `length`. No example may cross `start`."""
         first, last = np.searchsorted(self.starts, [start, stop - 1], side="right") - 1
-        for index in range(first, last + 1):
-            shard, offset = self.shards[index], self.starts[index] - start
-            low, high = max(0, -offset), min(shard.num_tokens, stop - start - offset)
-            tokens[offset + low : offset + high] = shard.tokens[low:high]
-            inside = slice(*np.searchsorted(shard.ends, [low, high], side="right"))
-            is_last[offset + shard.ends[inside] - 1] = True
-        return tokens, is_last
+        parts = [
+            _window(self.shards[index], start - self.starts[index], stop - self.starts[index])
+            for index in range(first, last + 1)
+        ]
+        tokens, is_last, is_prompt = map(np.concatenate, zip(*parts, strict=True))
+        offsets = np.arange(len(tokens) - 1, dtype=np.int32)
+        is_first = np.append(True, is_last[:-2])
+        row = Batch(
+            tokens=tokens[:-1],
+            targets=tokens[1:],
+            counted=~is_last[:-1] & ~is_prompt[1:],
+            segment_ids=np.cumsum(is_first, dtype=np.int32),
+            positions=offsets - np.maximum.accumulate(offsets * is_first),
+        )
+        return Batch(*(np.pad(field, (0, length - len(field))) for field in row))
 
 
 class PackedRows:
@@ -48,54 +62,37 @@ class PackedRows:
         return -(-(self.corpus.num_tokens - 1) // self.length)
 
     def __getitem__(self, index: int) -> Batch:
-        return _row(self.corpus, index * self.length, self.corpus.num_tokens, self.length)
+        start = index * self.length
+        stop = min(start + self.length + 1, self.corpus.num_tokens)
+        return self.corpus.row(start, stop, self.length)
 
 
 class WholeRows:
-    """Rows that start where a document does. Long text goes on in further rows; an example cannot.
+    """Rows that start where a document does. `bounds` has the start and the stop of each."""
 
-    If `packed`, the documents that follow join a row while they fit it whole.
-    """
-
-    def __init__(self, corpus: Corpus, length: int, packed: bool) -> None:
-        self.corpus, self.length = corpus, length
-        self.bounds = bounds = np.append(0, corpus.document_ends())
-        self.prompts = np.concatenate([shard.prompts for shard in corpus.shards])
-        # A group is a run of documents that share a row, or one that has rows to itself.
-        firsts = np.arange(len(bounds))
-        if packed:
-            reach, found = np.searchsorted(bounds, bounds + length + 1, side="right") - 1, [0]
-            while found[-1] < len(self.prompts):
-                found.append(max(reach[found[-1]], found[-1] + 1))
-            firsts = np.array(found)
-        self.group_bounds = bounds[firsts]
-        rows = -(-(np.diff(self.group_bounds) - 1) // length)
-        is_too_long = (rows > 1) & (self.prompts[firsts[:-1]] != NO_PROMPT)
-        self.left_out = np.count_nonzero(is_too_long)
-        self.first_rows = np.append(0, np.cumsum(rows * ~is_too_long))
+    def __init__(self, corpus: Corpus, length: int, bounds: StoredArray) -> None:
+        self.corpus, self.length, self._bounds = corpus, length, bounds
 
     def __len__(self) -> int:
-        return int(self.first_rows[-1])
+        return self._bounds.size // 2
 
     def __getitem__(self, index: int) -> Batch:
-        group = np.searchsorted(self.first_rows, index, side="right") - 1
-        start = self.group_bounds[group] + (index - self.first_rows[group]) * self.length
-        row = _row(self.corpus, start, self.group_bounds[group + 1], self.length)
-        targets = np.minimum(start + 1 + np.arange(self.length), self.corpus.num_tokens - 1)
-        documents = np.searchsorted(self.bounds, targets, side="right") - 1
-        is_prompt = targets < self.bounds[documents] + self.prompts[documents]
-        return row._replace(counted=row.counted & ~is_prompt)
+        start, stop = self._bounds.read(2 * index, 2 * index + 2)
+        return self.corpus.row(start, stop, self.length)
 
 
-def _row(corpus: Corpus, start: int, limit: int, length: int) -> Batch:
-    tokens, is_last = corpus.read(start, min(start + length + 1, limit))
-    offsets = np.arange(len(tokens) - 1, dtype=np.int32)
-    is_first = np.append(True, is_last[:-2])
-    row = Batch(
-        tokens=tokens[:-1],
-        targets=tokens[1:],
-        counted=~is_last[:-1],
-        segment_ids=np.cumsum(is_first, dtype=np.int32),
-        positions=offsets - np.maximum.accumulate(offsets * is_first),
-    )
-    return Batch(*(np.pad(field, (0, length - len(field))) for field in row))
+def _window(shard: Shard, start: int, stop: int) -> _Window:
+    """The part of the shard that lies from `start` to `stop`."""
+    start = max(0, start)
+    tokens = shard.tokens.read(start, stop).astype(np.int32)
+    is_last, is_prompt = np.zeros((2, len(tokens)), bool)
+
+    first = shard.ends.count_up_to(start)
+    ends = shard.ends.read(first, first + len(tokens)) - start
+    ends = ends[ends <= len(tokens)]
+    is_last[ends - 1] = True
+    if shard.prompts:
+        prompts = shard.prompts.read(first, first + len(ends))
+        for document_start, count in zip([0, *ends], prompts, strict=False):
+            is_prompt[document_start : document_start + max(0, count)] = True
+    return _Window(tokens, is_last, is_prompt)

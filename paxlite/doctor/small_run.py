@@ -94,7 +94,7 @@ class SmallRun:
             cluster.gather(None)  # None is still reading.
             if cluster.is_leader():
                 with contextlib.suppress(OSError):
-                    folder.rmtree(missing_ok=True)
+                    paths.remove(folder)
                     for made in absent:
                         os.rmdir(made)
         return f"One was written to {home} and read back.{self._room(home)}"
@@ -105,9 +105,7 @@ class SmallRun:
             units, job.train_step.shapes, checkpoint_bench.fill_with_noise
         )
         store = Store(folder, Checkpointing(1, None, None, None), check_lock=lambda: None)
-        store.save(
-            units, state, Manifest(1, 0, "", job.config, identity.describe(job.executor.model))
-        )
+        store.save(units, state, Manifest(1, job.config, identity.describe(job.executor.model)))
         store.wait()
         Restorer(job.train_step, job.config).load(folder / "1")  # It checks every checksum.
 

@@ -15,7 +15,7 @@ import jax
 # starts. Orbax reaches both the same way.
 from jax._src.distributed import global_state
 
-from paxlite.errors import InputError, LostPeerError, RunError, gist
+from paxlite.errors import InputError, LostPeerError, RunError, StorageError, gist
 from paxlite.hardware import deadline
 
 T = TypeVar("T")
@@ -126,7 +126,7 @@ def together(function: Callable[[], T], channel: str = "main") -> T:
         gather([type(error).__name__, str(error)], channel)
         raise
     for process, (kind, message) in gather(None, channel).items():  # type: ignore[var-annotated]
-        kinds = {k.__name__: k for k in (InputError, RunError, *InputError.__subclasses__())}
+        kinds = {k.__name__: k for k in (InputError, StorageError, *InputError.__subclasses__())}
         raise kinds.get(kind, RunError)(f"on process {process}: {message}")
     return result
 

@@ -21,7 +21,8 @@ import psutil
 from etils import epath
 
 from paxlite.checkpoints import identity, pieces
-from paxlite.checkpoints.manifest import DamagedError, Manifest
+from paxlite.checkpoints.damage import DamagedError
+from paxlite.checkpoints.manifest import Manifest
 from paxlite.checkpoints.restore import Restorer
 from paxlite.checkpoints.store import Store
 from paxlite.errors import InputError, RunError
@@ -79,7 +80,7 @@ def run(job: Job, options: Options) -> str:
         for number in range(1, options.rounds + 1):
             cluster.gather(None)  # All start together.
             started = time.monotonic()
-            size = store.save(units, state, Manifest(number, 0, "", job.config, model))
+            size = store.save(units, state, Manifest(number, job.config, model))
             copied = time.monotonic()
             store.wait()
             saved = time.monotonic()
@@ -104,7 +105,7 @@ def run(job: Job, options: Options) -> str:
     finally:
         if cluster.is_leader():
             with contextlib.suppress(OSError):
-                folder.rmtree()
+                paths.remove(folder)
                 os.rmdir(folder.parent)
     return _summary(list(cluster.gather(rows).values()), folder)
 

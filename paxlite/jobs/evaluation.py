@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paxlite.data.dataset import Rows
+from paxlite.data.rows import Rows
 from paxlite.hardware import cluster
 from paxlite.jobs import preflight, weights
 from paxlite.jobs.job import Job
@@ -27,7 +27,8 @@ def score(
     executor = job.executor
     working, own = executor.prepare(stored), np.zeros(2)
     batches = rows.batches(job.batch_size, wanted=executor.local_rows(job.batch_size))
-    for batch in itertools.islice(batches, job.experiment.training.eval_steps):
+    batches = itertools.islice(batches, job.experiment.training.eval_steps)
+    while batch := cluster.together(lambda: next(batches, None)):
         if interrupted():
             return None
         tally = executor.evaluate(working, executor.place(batch))

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from jax.sharding import AbstractDevice
 
-from paxlite.data.dataset import Dataset, Rows
+from paxlite.data.dataset import Dataset
+from paxlite.data.mixture import Mixture
+from paxlite.data.rows import Rows
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.hardware import cluster, mesh
@@ -18,6 +20,8 @@ from paxlite.layers.language_model import LanguageModel
 from paxlite.stages.executor import Executor
 from paxlite.stages.pipelining import Pipelining
 from paxlite.train_step import TrainStep
+
+R = TypeVar("R", bound=Rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +72,7 @@ class Job:
         other = dataclasses.replace(self.experiment, model=model, pipelining=pipelining, data=data)
         return dataclasses.replace(self, experiment=other)
 
-    def training_rows(self) -> Rows:
+    def training_rows(self) -> Mixture:
         seed = self.experiment.training.seed
         return _agreed(cluster.together(lambda: self._dataset.training(seed)), "TRAIN_FILES")
 
@@ -81,7 +85,7 @@ class Job:
         return Dataset(self.experiment.data, model.max_seq_len, model.vocab_size)
 
 
-def _agreed(rows: Rows, macro: str) -> Rows:
+def _agreed(rows: R, macro: str) -> R:
     fingerprints = cluster.gather(rows.fingerprint)
     if others := [rank for rank, found in fingerprints.items() if found != fingerprints[0]]:
         raise InputError(

@@ -4,7 +4,8 @@ import contextlib
 import logging
 import time
 
-from paxlite.checkpoints import identity
+from paxlite.batch import Batch
+from paxlite.checkpoints import identity, version_1
 from paxlite.checkpoints.manifest import Manifest
 from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.checkpoints.store import Store, steps_in
@@ -42,7 +43,9 @@ class Trainer:
         self.watchdog = Watchdog(self.training.step_timeout_seconds)
         self.metrics: Metrics | NoMetrics = NoMetrics()
         self.folder = RunFolder(job.folder)
-        self.profiler = Profiler(self.training.profile_steps, self.folder.path)
+        self.profiler = Profiler(
+            self.training.profile_steps, self.folder.path, self.stop.on_failure
+        )
         self.store = Store(
             self.folder.checkpoints, job.experiment.checkpointing, self.folder.check_lock
         )
@@ -56,59 +59,80 @@ class Trainer:
             cleanup.enter_context(self.watchdog)
             cleanup.callback(self.profiler.stop)
             self.clock.first_step = self.clock.last_step = self.step
-            if cluster.is_leader():
-                self.metrics = Metrics(self.folder, self.step, self.clock)
-                cleanup.callback(self.metrics.close)
+            cluster.on_leader(self._open_metrics)
+            cleanup.callback(self.metrics.close)
             cleanup.callback(self.store.wait)  # After a crash too: that checkpoint is a good one.
 
             preflight.run(self.job)
             if self.step > cluster.on_leader(lambda: self.metrics.last_evaluated):
                 self._evaluate_if_due()  # The last attempt stopped in the middle of it.
-            if self.stop.reason:
-                return self.stop.exit_status
+            if self.stop.reason or self.stop.failure:
+                return self.stop.exit_status()
             if self.step >= self.training.max_steps:
                 logger.info(
                     "This run has finished, at step %d. To go on, raise MAX_STEPS.", self.step
                 )
-                return self.stop.exit_status
+                self.stop.poll()
+                return self.stop.exit_status()
             cluster.on_leader(lambda: self.folder.write_config(self.job.config))
             logger.info("%s", display.stages(self.job.executor, self.job.grid))
             with display.Steps(self.training.max_steps, self.step) as self.progress:
+                self._compile()
                 self._train()
-        if self.stop.reason:
+                self._finish()
+        if self.stop.reason or self.stop.failure:
+            cause = "a failure" if self.stop.failure else self.stop.reason
             saved = "The same command resumes." if self.saved_step else "Checkpoints are off."
-            logger.info("Stopped by %s after step %d. %s", self.stop.reason, self.step, saved)
-        return self.stop.exit_status
+            logger.info("Stopped by %s after step %d. %s", cause, self.step, saved)
+        return self.stop.exit_status()
 
-    def _train(self) -> None:
-        job, save_interval = self.job, self.job.experiment.checkpointing.every_n_steps
-        wanted = job.executor.local_rows(job.batch_size)
-        batches = self.rows.batches(job.batch_size, self.examples, wanted)
-        started = time.monotonic()
+    def _open_metrics(self) -> None:
+        self.metrics = Metrics(self.folder, self.step, self.clock)
+
+    def _compile(self) -> None:
+        job, started = self.job, time.monotonic()
         self.watchdog.begin("compiling")
         self.clock.turn_to("compiling")
         cluster.together(lambda: job.train_step.compile(job.batch_size, with_init=not self.state))
         logger.info("Compiled in %.1f s.", time.monotonic() - started)
         self.state = self.state or job.train_step.init()
         self.clock.turn_to("steps")
-        while self.step < self.training.max_steps:
-            self.watchdog.begin(f"step {self.step + 1}")
-            started = time.monotonic()
-            with self.profiler.step(self.step + 1, self.monitor.catch_up):
-                self.state, summary = job.train_step(self.state, next(batches), self.step)
-                self.monitor.add(self.step + 1, started, summary)
-            self.step, self.examples = self.step + 1, self.examples + job.batch_size
-            if self._is_due(save_interval):
+
+    def _train(self) -> None:
+        job, wanted = self.job, self.job.executor.local_rows(self.job.batch_size)
+        batches = self.rows.batches(job.batch_size, self.examples, wanted)
+        started = time.monotonic()
+        batch = cluster.together(lambda: next(batches))
+        while True:
+            self._take_step(batch, started)
+            if self._is_due(job.experiment.checkpointing.every_n_steps):
                 self._save()
             self._evaluate_if_due()
-            self.store.raise_if_failed()
+            if self.step == self.training.max_steps:
+                return
+            started = time.monotonic()
+            with self.stop.on_failure():  # Before the poll, so that no process steps without it.
+                self.store.raise_if_failed()
+                batch = next(batches)
             if self.stop.poll():
-                break
+                return
+
+    def _take_step(self, batch: Batch, started: float) -> None:
+        self.watchdog.begin(f"step {self.step + 1}")
+        with self.profiler.step(self.step + 1, self.monitor.catch_up):
+            self.state, summary = self.job.train_step(self.state, batch, self.step)
+            self.monitor.add(self.step + 1, started, summary)
+        self.step, self.examples = self.step + 1, self.examples + self.job.batch_size
+
+    def _finish(self) -> None:
         self.monitor.catch_up()
-        if save_interval and self.saved_step != self.step:
+        if self.job.experiment.checkpointing.every_n_steps and self.saved_step != self.step:
             self._save()
         with self.clock.spent_on("saving"):
             self.store.wait()
+        self.profiler.stop()
+        with self.stop.on_failure():
+            self.metrics.flush()
         self.stop.poll()
 
     def _is_due(self, interval: int, step: int | None = None) -> bool:
@@ -120,7 +144,8 @@ class Trainer:
         self.clock.last_step = row["step"]
         is_due = self._is_due(self.training.summary_interval_steps, row["step"])
         if is_due or row["step"] == 1 or "skipped" in row:
-            self.metrics.write(row)
+            with self.stop.on_failure():
+                self.metrics.write(row)
 
     def _evaluate_if_due(self) -> None:
         def interrupted() -> bool:
@@ -129,20 +154,27 @@ class Trainer:
 
         if self.held_out and self._is_due(self.training.eval_interval_steps):
             self.monitor.catch_up()
-            with self.clock.spent_on("evaluation"):
+            with self.stop.on_failure(), self.clock.spent_on("evaluation"):
                 score = evaluation.score(
                     self.job, weights_of(self.state), self.held_out, interrupted
                 )
-            if score:
-                self.metrics.write({"step": self.step, "eval_loss": score.loss})
-                logger.info("step %d  held-out loss %.3f", self.step, score.loss)
+                if score:
+                    logger.info("step %d  held-out loss %.3f", self.step, score.loss)
+                    self.metrics.write({"step": self.step, "eval_loss": score.loss})
 
     def _save(self) -> None:
         self.monitor.catch_up()
-        self.metrics.flush()
+        with self.stop.on_failure():
+            self.metrics.flush()
         self.watchdog.begin(f"saving at step {self.step}")
-        model = identity.describe(self.job.experiment.model)
-        manifest = Manifest(self.step, self.examples, self.rows.fingerprint, self.job.config, model)
+        manifest = Manifest(
+            step=self.step,
+            config=self.job.config,
+            model=identity.describe(self.job.experiment.model),
+            examples=self.examples,
+            sources=self.rows.positions(self.examples),
+            data_fingerprint=self.rows.fingerprint,
+        )
         with self.clock.spent_on("saving"):
             self.store.save(self.job.executor.units, self.state, manifest)
         self.saved_step = self.step
@@ -156,6 +188,7 @@ class Trainer:
             self.step = self.saved_step = restored.manifest.step
             cluster.on_leader(lambda: self._set_aside_after(restored))
             self._say_what_changed(restored.manifest)
+            self._resume_reading(restored.manifest)
         elif init_from:
             self.state = job.train_step.init(weights.initial(job))
 
@@ -165,15 +198,19 @@ class Trainer:
                 why = "damaged" if step in restored.damaged else "rolled-back"
                 source = self.folder.checkpoints / str(step)
                 with paths.storage_errors(f"set {source} aside", "Move it by hand."):
-                    source.rename(target := self.folder.set_aside(f"{why}-{step}"))
+                    paths.move(source, target := self.folder.set_aside(f"{why}-{step}"))
                 logger.warning("Checkpoint %d is set aside as %s.", step, target)
 
     def _say_what_changed(self, manifest: Manifest) -> None:
         changes = identity.config_changes(manifest.config, self.job.config)
-        if manifest.data_fingerprint != self.rows.fingerprint:
-            changes.append(f"the training data's tokens; reading goes on at row {self.examples}")
         listed = "".join(f"\n  {change}" for change in changes)
         logger.info("Restored step %d.%s", self.step, listed and f" Changed since then:{listed}")
+
+    def _resume_reading(self, manifest: Manifest) -> None:
+        stored = manifest.sources
+        if stored is None:
+            stored = version_1.positions(manifest, self.rows)
+        self.rows.resume(stored, self.examples)
 
 
 def _ideal_seconds(job: Job) -> float | None:

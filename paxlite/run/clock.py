@@ -56,7 +56,18 @@ class Clock:
 def attempts(run_folder: epath.Path) -> list[Attempt]:
     """The oldest first."""
     files = (file for file in paths.children(run_folder / _FOLDER) if file.suffix == ".json")
-    records = [json.loads(file.read_bytes()) for file in files]
-    if any(record["version"] > FORMAT_VERSION for record in records):
-        raise InputError(f"{run_folder} is from a later paxlite. Upgrade paxlite.")
-    return [Attempt(*(record[field] for field in Attempt._fields)) for record in records]
+    found = (_attempt(file) for file in files)
+    return [attempt for attempt in found if attempt]
+
+
+def _attempt(file: epath.Path) -> Attempt | None:
+    """None if the record is torn. Its time then counts as that between attempts."""
+    try:
+        record = json.loads(file.read_bytes())
+        is_later = record["version"] > FORMAT_VERSION
+        attempt = None if is_later else Attempt(*(record[field] for field in Attempt._fields))
+    except (ValueError, LookupError, TypeError):
+        return None
+    if is_later:
+        raise InputError(f"{file} is from a later paxlite. Upgrade paxlite.")
+    return attempt

@@ -15,7 +15,7 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import psutil
 from etils import epath
@@ -28,6 +28,16 @@ logger = logging.getLogger(__name__)
 LEASE_SECONDS = 60.0
 
 
+class _Holder(NamedTuple):
+    """What a lock file holds."""
+
+    host: str
+    pid: int
+    renewed: float
+    machine: str
+    started: float
+
+
 class Lock:
     def __init__(self, folder: epath.Path) -> None:
         """Takes the lock, or refuses."""
@@ -37,7 +47,7 @@ class Lock:
             self._write()
             if not (others := self._others()):
                 break
-            self.path.unlink()
+            paths.remove(self.path)
             time.sleep(random.uniform(0, 0.2))  # If the other is starting too, one goes first.
             for other in others:
                 _clear_if_dead(other)
@@ -58,16 +68,16 @@ class Lock:
         self._released.set()
         self._renewer.join()
         with contextlib.suppress(Exception):  # Left behind, it blocks nobody for long.
-            self.path.unlink()
+            paths.remove(self.path)
 
     def _others(self) -> list[epath.Path]:
         found = paths.children(self.path.parent)
         return [path for path in found if path.match("lock-*.json") and path != self.path]
 
     def _write(self) -> None:
-        holder = {"host": socket.gethostname(), "pid": os.getpid(), "renewed": time.time()}
-        identity = {"machine": _machine(), "started": psutil.Process().create_time()}
-        paths.write_atomically(self.path, json.dumps(holder | identity).encode())
+        started = psutil.Process().create_time()
+        holder = _Holder(socket.gethostname(), os.getpid(), time.time(), _machine(), started)
+        paths.write_atomically(self.path, json.dumps(holder._asdict()).encode())
 
     def _renew(self) -> None:
         while not self._released.wait(LEASE_SECONDS / 12):
@@ -82,23 +92,23 @@ def _clear_if_dead(path: epath.Path) -> None:
     holder = _read(path)
     if holder is None:
         is_alive = False
-    elif holder["machine"] == _machine():
-        is_alive = _is_running(holder["pid"], holder["started"])
+    elif holder.machine == _machine():
+        is_alive = _is_running(holder.pid, holder.started)
     else:
         is_alive = _is_renewed(path, holder)
     if holder and is_alive:
         raise InputError(
-            f"process {holder['pid']} on {holder['host']} is training in {path.parent}. "
+            f"process {holder.pid} on {holder.host} is training in {path.parent}. "
             "Stop it first, or give another --job_log_dir."
         )
-    path.unlink(missing_ok=True)
+    paths.remove(path)
 
 
-def _is_renewed(path: epath.Path, holder: dict[str, Any]) -> bool:
+def _is_renewed(path: epath.Path, holder: _Holder) -> bool:
     """Watches another host's lock until it is renewed or its lease runs out."""
-    seconds = min(LEASE_SECONDS, holder["renewed"] + LEASE_SECONDS - time.time())
+    seconds = min(LEASE_SECONDS, holder.renewed + LEASE_SECONDS - time.time())
     if seconds > 0:
-        logger.info("%s holds the run folder. Waiting up to %.0f s.", holder["host"], seconds)
+        logger.info("%s holds the run folder. Waiting up to %.0f s.", holder.host, seconds)
     # Even a lock that looks old gets time for one renewal, in case the hosts' clocks differ.
     deadline = time.monotonic() + max(seconds, LEASE_SECONDS / 10)
     while time.monotonic() < deadline:
@@ -108,10 +118,12 @@ def _is_renewed(path: epath.Path, holder: dict[str, Any]) -> bool:
     return False
 
 
-def _read(path: epath.Path) -> dict[str, Any] | None:
+def _read(path: epath.Path) -> _Holder | None:
+    """None if the lock is gone, or torn."""
     try:
-        return json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+        fields = json.loads(path.read_bytes())
+        return _Holder(*(kind(fields[name]) for name, kind in _Holder.__annotations__.items()))
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
         return None
 
 

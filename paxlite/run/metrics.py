@@ -1,6 +1,6 @@
 """A run's metrics, as `metrics.jsonl` and as TensorBoard's event files."""
 
-import functools
+import contextlib
 import json
 import logging
 import math
@@ -10,7 +10,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from paxlite.errors import StorageError
 from paxlite.run.clock import Clock
+from paxlite.run.events import Events
 from paxlite.run.run_folder import RunFolder
 from paxlite.storage import paths
 
@@ -31,27 +33,24 @@ class Metrics:
         self._folder, self._is_remote = folder, paths.is_remote(folder.path)
         self._local = paths.resolve(tempfile.mkdtemp()) if self._is_remote else folder.path
         self._clock, self._clocked_at, self._uploaded_at = clock, -math.inf, time.monotonic()
-        self._events: Any = None
-        self._open_events = functools.cache(
-            lambda: _event_writer(Path(self._local, "tensorboard"), steps_taken)
-        )
+        self._events = Events(Path(self._local, "tensorboard"), steps_taken)
         self.last_evaluated = 0
         with self._writing():
             kept = self._rewind(steps_taken)
             paths.write_atomically(self._local / FILE_NAME, kept)
-            self._file = Path(self._local, FILE_NAME).open("ab", buffering=0)  # noqa: SIM115
+            self._file = Path(self._local, FILE_NAME).open("ab")  # noqa: SIM115
 
     def write(self, row: Row) -> None:
         """Appends a row. JSON has no NaN, so a value that is not finite is null."""
         row = {name: v if v is None or math.isfinite(v) else None for name, v in row.items()}
         with self._writing():
             self._file.write(json.dumps(row).encode() + b"\n")
+            self._file.flush()
             with self._clock.spent_on("starting"):
-                self._events = self._open_events()  # Only now, so that a finished run adds no file.
-            for name, value in row.items():
-                if self._events and name != "step" and value is not None:
-                    self._events.add_scalar(name, value, row["step"])
+                self._events.open()  # Only now, so that a finished run adds no file.
+            self._events.write(row)
             if time.monotonic() - self._clocked_at > _SECONDS_BETWEEN_READINGS:
+                self._events.flush()
                 self._write_clock()
         if self._is_remote and time.monotonic() - self._uploaded_at > _SECONDS_BETWEEN_UPLOADS:
             self.flush()
@@ -59,8 +58,8 @@ class Metrics:
     def flush(self) -> None:
         """Makes every row so far safe, as it must be before a checkpoint says that they exist."""
         with self._writing():
-            if self._events:
-                self._events.flush()
+            self._file.flush()
+            self._events.flush()
             paths.flush(self._local / FILE_NAME)
             self._write_clock()
             for file in Path(self._local).rglob("*") if self._is_remote else ():
@@ -70,11 +69,12 @@ class Metrics:
         self._uploaded_at = time.monotonic()
 
     def close(self) -> None:
-        if self._events:
-            self._events.close()
-        self._events = None
-        self.flush()
-        self._file.close()
+        """A run that ends well has flushed. Any other has an error of its own to report."""
+        with contextlib.suppress(StorageError):
+            self.flush()
+        for file in (self._events, self._file):
+            with contextlib.suppress(OSError):
+                file.close()
         if self._is_remote:
             shutil.rmtree(self._local)
 
@@ -83,10 +83,13 @@ class Metrics:
         self._clocked_at = time.monotonic()
 
     def _rewind(self, steps_taken: int) -> bytes:
-        stored = self._folder.path / FILE_NAME
+        try:
+            lines = (self._folder.path / FILE_NAME).read_bytes().splitlines()
+        except FileNotFoundError:
+            lines = []
         kept: list[bytes] = []
         dropped: list[bytes] = []
-        for line in stored.read_bytes().splitlines() if stored.exists() else ():
+        for line in lines:
             try:
                 row = json.loads(line)
                 is_kept = row["step"] <= steps_taken
@@ -114,13 +117,3 @@ class NoMetrics:
     def write(self, row: Row) -> None: ...
     def flush(self) -> None: ...
     def close(self) -> None: ...
-
-
-def _event_writer(folder: Path, steps_taken: int) -> Any:
-    try:
-        import tensorboardX
-    except ImportError:  # A run on random tokens needs nothing but JAX's own family and gin.
-        logger.warning("tensorboardX is not installed, so there will be no event files.")
-        return None
-    # With `purge_step`, TensorBoard hides the events of an earlier attempt from that step on.
-    return tensorboardX.SummaryWriter(str(folder), purge_step=steps_taken + 1)

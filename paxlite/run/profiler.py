@@ -8,13 +8,20 @@ import jax
 from etils import epath
 
 from paxlite.hardware import cluster
+from paxlite.storage import paths
 
 logger = logging.getLogger(__name__)
 
 
 class Profiler:
-    def __init__(self, steps: Sequence[int] | None, run_folder: epath.Path) -> None:
-        """`steps` are the first and the last."""
+    def __init__(
+        self,
+        steps: Sequence[int] | None,
+        run_folder: epath.Path,
+        on_failure: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        """`steps` are the first and the last. The trace is written under `on_failure`."""
+        self._on_failure = on_failure
         self._steps = range(steps[0], steps[1] + 1) if steps else range(0)
         # JAX names a trace after the host, which several processes may share.
         self._folder, self._is_on = run_folder / f"tensorboard/trace_{cluster.rank()}", False
@@ -36,5 +43,6 @@ class Profiler:
     def stop(self) -> None:
         if self._is_on:
             self._is_on = False
-            jax.profiler.stop_trace()
-            logger.info("The trace is in %s.", self._folder)
+            with self._on_failure(), paths.storage_errors(f"write to {self._folder}", "Make room."):
+                jax.profiler.stop_trace()
+                logger.info("The trace is in %s.", self._folder)

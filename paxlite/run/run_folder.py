@@ -49,7 +49,7 @@ class RunFolder:
         return folder / f"{time.time_ns()}-{name}"
 
     def write_config(self, text: str) -> None:
-        with paths.storage_errors(f"write to {self.path}", ""):
+        with paths.storage_errors(f"write to {self.path}", "Make room, and try again."):
             paths.write_atomically(self.path / "config.gin", text.encode())
 
     def _take_lock(self) -> str:
@@ -81,4 +81,5 @@ def _new_folder() -> epath.Path:
 
 
 def _starting_in(path: epath.Path) -> contextlib.AbstractContextManager[None]:
-    return paths.storage_errors(f"start a run in {path}", "Give another --job_log_dir.", InputError)
+    advice = "Give a --job_log_dir that can be written and has room."
+    return paths.storage_errors(f"start a run in {path}", advice, InputError)

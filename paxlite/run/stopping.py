@@ -1,46 +1,72 @@
-"""What ends a run early: a signal, its time limit, or a hang."""
+"""What ends a run early: a signal, its time limit, storage that fails, or a hang."""
 
+import contextlib
 import faulthandler
 import os
 import signal
-import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
 
+from paxlite.errors import StorageError
 from paxlite.hardware import cluster
+from paxlite.run import signals
 
 TIME_LIMIT = "MAX_RUN_SECONDS"
 
 
 class StopRequests:
-    """Turns SIGTERM, SIGINT and the time limit into a request that every process sees at once."""
+    """Turns signals, the time limit and failures into a request that every process sees at once."""
 
     def __init__(self, max_run_seconds: float | None) -> None:
         age = time.time() - psutil.Process().create_time()
         self._deadline = max_run_seconds and time.monotonic() - age + max_run_seconds
         self._signal: signal.Signals | None = None
-        self.reason: str | None = None  # What the processes have agreed on.
+        self._own_failure: str | None = None
+        # What the processes have agreed on.
+        self.reason: str | None = None
+        self.failure: StorageError | None = None
 
     def __enter__(self) -> "StopRequests":
-        self._before = {s: signal.signal(s, self._note) for s in (signal.SIGTERM, signal.SIGINT)}
+        self._before = {number: signal.signal(number, self._note) for number in signals.polite()}
         return self
 
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
+    @contextlib.contextmanager
+    def on_failure(self) -> Iterator[None]:
+        """Makes a failure of storage a request to stop.
+
+        Raised at once, it would lose the steps since the last checkpoint, and leave the other
+        processes waiting for this one.
+        """
+        try:
+            yield
+        except StorageError as error:
+            self._own_failure = self._own_failure or str(error)
+
     def poll(self) -> bool:
         """Whether to stop now. Every process must ask at the same point."""
         is_late = self._deadline and time.monotonic() > self._deadline
-        own = self._signal.name if self._signal else TIME_LIMIT if is_late else None
-        self.reason = max(cluster.gather(own).values(), default=None)  # A signal sorts last.
-        return self.reason is not None
+        reason = self._signal.name if self._signal else TIME_LIMIT if is_late else None
+        own = (reason, self._own_failure) if reason or self._own_failure else None
+        requests = cluster.gather(own)
+        reasons = [reason for reason, _ in requests.values() if reason]
+        self.reason = max(reasons, default=None)  # A signal sorts last.
+        for process, (_, message) in requests.items():
+            if message and not self.failure:
+                self.failure = StorageError(self._own_failure or f"on process {process}: {message}")
+        return bool(requests)
 
-    @property
     def exit_status(self) -> int:
+        """Or the failure, which comes before any other reason."""
+        if self.failure:
+            raise self.failure
         return 0 if self.reason in (None, TIME_LIMIT) else 128 + signal.Signals[str(self.reason)]
 
     def _note(self, number: int, frame: Any) -> None:
@@ -48,7 +74,8 @@ class StopRequests:
             os._exit(128 + number)
         self._signal = signal.Signals(number)
         if number == signal.SIGINT:
-            os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit unsaved.\n")
+            with contextlib.suppress(OSError):  # The same Ctrl-C has ended `tee`.
+                os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit unsaved.\n")
 
 
 class Watchdog:
@@ -77,11 +104,11 @@ class Watchdog:
             self._seconds += nap
             if self._seconds > timeout:
                 faulthandler.dump_traceback(2)
-                print(
+                message = (
                     f"paxlite: {self._work} has taken over {timeout:g} seconds "
                     "(STEP_TIMEOUT_SECONDS), so it is taken to have hung, at the place above. "
-                    "The same command resumes from the last checkpoint.",
-                    file=sys.__stderr__,
-                    flush=True,
+                    "The same command resumes from the last checkpoint.\n"
                 )
+                with contextlib.suppress(OSError):  # The log may be closed.
+                    os.write(2, message.encode())
                 os._exit(1)  # A thread that is stuck on a device cannot be unwound.

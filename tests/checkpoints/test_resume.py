@@ -133,7 +133,7 @@ def test_other_data_and_hyperparameters_are_listed(paxlite, copy):
     changes = {"TRAIN_FILES": "new.txt", "DROPOUT_RATE": 0, "WEIGHT_DECAY": 0, "BATCH_SIZE": 4}
     status, _, log = paxlite(*runs.flags(copy, MAX_STEPS=11, **changes))
     assert status == 0
-    for line in ("DROPOUT_RATE: 0.1 -> 0\n", "BATCH_SIZE: 8 -> 4\n", "goes on at row 80\n"):
+    for line in ("DROPOUT_RATE: 0.1 -> 0\n", "BATCH_SIZE: 8 -> 4\n", "new.txt is a new source"):
         assert line in log
     assert manifest.Manifest.read(copy / "checkpoints/11").examples == 84
 
@@ -204,7 +204,7 @@ def test_a_run_folder_of_version_1_opens_and_goes_on(paxlite, tmp_path):
     status, _, log = paxlite(f"--job_log_dir={folder}", "--gin.MAX_STEPS=4")
     assert status == 0
     assert "Restored step 2. Changed since then:\n  MAX_STEPS: 2 -> 4\n" in log
-    assert "the training data's tokens" not in log
+    assert ("new source" in log, "warning" in log) == (False, False)
     assert [row["loss"] for row in plain.metrics(folder)] == pytest.approx(expected, rel=1e-4)
 
 

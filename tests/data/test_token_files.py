@@ -78,3 +78,18 @@ def test_other_arrays_and_a_missing_index_are_refused(tmp_path):
     (tmp_path / "b.bin").write_bytes(b"12")
     with pytest.raises(InputError, match=r"b\.idx, which b\.bin needs"):
         row(tmp_path / "b.bin")
+
+
+@pytest.mark.parametrize("bounds", [[0, 2, 0, 3, 6], [0, -2, 2, 3, 6], [0, 2, 2, 3, 7]])
+def test_an_index_with_odd_documents_is_named(tmp_path, bounds):
+    write_megatron(tmp_path / "a")
+    index = tmp_path / "a.idx"
+    index.write_bytes(index.read_bytes()[:-40] + np.array(bounds, "<i8").tobytes())
+    with pytest.raises(InputError, match=r"a\.idx has .*document"):
+        row(tmp_path / "a")
+
+
+def test_an_index_with_the_wrong_sign_is_not_blamed_on_the_vocabulary(tmp_path):
+    write_megatron(tmp_path / "a", [[[40_000]]], code=3)
+    with pytest.raises(InputError, match=r"a\.idx is right to give their type as int16"):
+        row(tmp_path / "a", vocab_size=50_000)

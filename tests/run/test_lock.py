@@ -77,3 +77,10 @@ def test_of_runs_that_start_together_one_goes_on(folder, monkeypatch):
     assert sum(isinstance(attempt.exception(), InputError) for attempt in attempts) == 5
     winner.check()
     winner.release()
+
+
+@pytest.mark.parametrize("content", ["{}", "[]", "null", '{"host": "a", "pid": "b"}', '{"ho'])
+def test_a_lock_with_no_holder_in_it_is_cleared(folder, content):
+    (folder / "lock-torn.json").write_text(content)
+    lock.Lock(folder).release()
+    assert not list(folder.iterdir())

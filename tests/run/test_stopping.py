@@ -1,13 +1,15 @@
 """Real processes and real signals."""
 
+import errno
 import os
 import random
+import signal
 import time
 from pathlib import Path
 
 import pytest
 
-from paxlite.run import stopping
+from paxlite.run import signals, stopping
 from tests import runs
 
 
@@ -19,8 +21,11 @@ from tests import runs
         # That save is of step 2. It runs beside the next steps, and the one of step 4 waits for it.
         pytest.param(f"{runs.SAVING}:1:SIGTERM", 143, [2, 3, 4], marks=pytest.mark.slow),
         pytest.param(f"{runs.STEP}:3:SIGINT", 130, [3], marks=pytest.mark.slow),
+        (f"{runs.STEP}:3:SIGHUP", 129, [3]),
+        pytest.param(f"{runs.STEP}:3:SIGUSR1", 128 + signal.SIGUSR1, [3], marks=pytest.mark.slow),
+        pytest.param(f"{runs.STEP}:3:SIGUSR2", 128 + signal.SIGUSR2, [3], marks=pytest.mark.slow),
     ],
-    ids=["compiling", "evaluating", "saving", "ctrl-c"],
+    ids=["compiling", "evaluating", "saving", "ctrl-c", "hang-up", "usr1", "usr2"],
 )
 def test_a_signal_saves_the_last_finished_step(paxlite, light_unbroken, fault, status, steps):
     result = runs.alone(runs.light("run"), fault)
@@ -38,6 +43,22 @@ def test_a_crash_after_a_signal_is_no_preemption(tmp_path):
     result = runs.alone(runs.light(tmp_path), f"{runs.STEP}:3:SIGTERM+crash")
     assert (result.status, "ZeroDivisionError" in result.log) == (1, True)
     assert runs.steps(tmp_path) == [2]
+
+
+def test_a_signal_that_was_ignored_at_the_start_stays_ignored():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert signal.SIGHUP not in signals.polite()
+        with stopping.StopRequests(None) as stop:
+            signal.raise_signal(signal.SIGHUP)
+            assert not stop.poll()
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def test_a_closed_log_stops_neither_training_nor_a_save(tmp_path):
+    result = runs.alone(runs.light(tmp_path), f"{runs.STEP}:3:close_log+SIGINT")
+    assert (result.status, runs.steps(tmp_path)) == (130, [2, 3])
 
 
 def test_the_time_limit_saves_and_exits_0(paxlite):
@@ -71,6 +92,36 @@ def test_a_full_disk_is_an_error_that_leaves_earlier_checkpoints_whole(paxlite, 
     assert f"cannot save {light_copy}/checkpoints/11" in result.log
     assert len(list((light_copy / "checkpoints").iterdir())) == 5
     assert "Restored step 10" in paxlite(*runs.light(light_copy))[2]
+
+
+@pytest.mark.parametrize(
+    ("writer", "message"),
+    [
+        ("paxlite.run.metrics.Metrics._write_clock", "cannot write metrics"),
+        ("tensorboardX.record_writer.RecordWriter.write", "cannot write metrics"),
+        ("paxlite.run.run_folder.Lock", "cannot start a run"),
+        ("paxlite.data.shards.write", "cannot keep tokens"),
+    ],
+)
+def test_any_writer_that_finds_no_room_gives_one_message(paxlite, monkeypatch, writer, message):
+    def no_room(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(writer, no_room)
+    status, _, log = paxlite(*runs.light("run", CACHE_DIR="cache"))
+    assert (status, log.count("No space left on device"), message in log) == (1, 1, True)
+    assert bool(runs.steps("run")) == ("metrics" in message)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rank", "fault"), [(1, f"{runs.SAVING}:2:no_room"), (0, f"{runs.STEP}:4:no_room")]
+)
+def test_a_failure_on_one_process_in_mid_run_is_told_by_all(tmp_path, rank, fault):
+    given = runs.light(tmp_path, MAX_STEPS=1000, CHECKPOINT_EVERY_N_STEPS=30, EVAL_FILES=None)
+    for result in runs.several(2, given, faults={rank: fault}):
+        assert (result.status, result.log.count("paxlite: ")) == (1, 1), result.log
+        assert "File too large" in result.log
 
 
 @pytest.mark.slow

@@ -1,60 +1,44 @@
-"""The formats that hold rows: JSON Lines, Parquet, TFRecord and ArrayRecord. `READERS` lists them.
+"""The binary formats that hold rows: Parquet, TFRecord and ArrayRecord.
 
-A reader is given a file's path, its unpacked bytes as a stream, and the field that is wanted. It
-gives each row's place and fields. It imports its library only when it is used.
+Each reader imports its library only when it is used.
 """
 
 import itertools
-import json
 import struct
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from paxlite.data import tfds
+from paxlite.data.json_rows import Rows
 from paxlite.errors import InputError, blamed_on_file
-from paxlite.storage import text_files
-
-Rows = Iterator[tuple[str, Any]]
 
 
-def _json_lines(path: Path, stream: Any, field: str) -> Rows:
-    for number, line in text_files.lines(stream, str(path)):
-        # Files that were joined with `cat` have a byte-order mark at each joint.
-        if line := line.removeprefix("\ufeff").strip():
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                detail = str(error).replace("line 1 ", "").partition(" (char")[0]
-                raise InputError(
-                    f"{path}:{number}: this line is not JSON: {detail}. Each line must be an "
-                    'object such as {"text": "..."}.'
-                ) from error
-            yield f"{path}:{number}", row
-
-
-def _parquet(path: Path, stream: Any, field: str) -> Rows:
+def parquet(path: Path, stream: Any, field: str) -> Rows:
     try:
-        from pyarrow import parquet
+        from pyarrow.parquet import ParquetFile
     except ImportError as error:
         raise InputError(
             f'{path}: Parquet needs pyarrow. In paxlite\'s folder, run pip install ".[parquet]".'
         ) from error
     with blamed_on_file(path):
-        file = parquet.ParquetFile(stream, buffer_size=1 << 20, page_checksum_verification=True)
+        file = ParquetFile(stream, buffer_size=1 << 20, page_checksum_verification=True)
     columns = file.schema_arrow.names
     wanted = [field] if field in columns else ["prompt", "completion"]
+    holds_examples = columns == ["data"] and tfds.shard(path)  # Each as TFRecord would hold it.
+    wanted = columns if holds_examples else wanted
     if not set(wanted) <= set(columns):
         yield f"{path}: row 1", dict.fromkeys(columns)
     number = 0
     with blamed_on_file(path):
         for batch in file.iter_batches(256, columns=wanted, use_threads=False):
             for row in batch.to_pylist():
-                yield f"{path}: row {(number := number + 1)}", row
+                number += 1
+                yield f"{path}: row {number}", _example(row["data"]) if holds_examples else row
         if number != file.metadata.num_rows:
             raise EOFError(f"it gives {number} of its {file.metadata.num_rows} rows")
 
 
-def _tfrecord(path: Path, stream: Any, field: str) -> Rows:
+def tfrecord(path: Path, stream: Any, field: str) -> Rows:
     """A record is its length and its bytes, each followed by a checksum."""
     from google_crc32c import value as crc32c
 
@@ -75,7 +59,7 @@ def _tfrecord(path: Path, stream: Any, field: str) -> Rows:
         yield place, row
 
 
-def _array_record(path: Path, stream: Any, field: str) -> Rows:
+def array_record(path: Path, stream: Any, field: str) -> Rows:
     from array_record.python.array_record_module import ArrayRecordReader
 
     reader = ArrayRecordReader(str(path))
@@ -86,17 +70,6 @@ def _array_record(path: Path, stream: Any, field: str) -> Rows:
         with blamed_on_file(place := f"{path}: record {number}"):
             row = _example(reader.read())
         yield place, row
-
-
-READERS: dict[str, Callable[[Path, Any, str], Rows]] = {  # By suffix.
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json_lines,
-    ".parquet": _parquet,
-    ".tfrecord": _tfrecord,
-    ".tfrecords": _tfrecord,
-    ".array_record": _array_record,
-}
 
 
 def _example(record: bytes) -> dict[str, Any]:

@@ -1,0 +1,68 @@
+"""A checkpoint's OCDBT index, which says where each chunk of each array lies.
+
+Each process writes an index of its own, and they are then joined. Orbax can do that too, but it
+takes the folder for a glob, and only warns when that matches nothing.
+"""
+
+from typing import Any
+
+import orbax.checkpoint as ocp
+import tensorstore as ts
+from etils import epath
+
+from paxlite.storage import paths
+
+Spec = dict[str, Any]  # TensorStore's, as JSON.
+
+_PROCESS = "ocdbt.process_"
+_JOINED = "manifest.ocdbt"
+# As Orbax writes it: the arrays' metadata lie in the index, and the index in one node.
+_CONFIG = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100_000_000}
+
+
+def of_process(folder: epath.Path, rank: int) -> epath.Path:
+    return folder / f"{_PROCESS}{rank}"
+
+
+def point_at(folder: epath.Path, kvstore: Spec) -> None:
+    """Puts `folder` into a spec from Orbax, which reads it as a URL and so ends it at ? or #."""
+    for part in ("base", "manifest"):
+        if part in kvstore:
+            kvstore[part]["path"] = f"{paths.key_of(folder)}/"
+
+
+def join(folder: epath.Path) -> None:
+    """Stores the joined index. One process does it, when all have written."""
+    transaction = ts.Transaction(atomic=True)
+    _joined(folder, ocp.type_handlers.get_ts_context(), transaction)
+    transaction.commit_sync()
+
+
+def open_whole(folder: epath.Path, context: ts.Context) -> ts.KvStore:
+    """The index of all the arrays. Nothing is written."""
+    if (folder / _JOINED).exists():
+        return _open(folder, context)
+    # A version 1 checkpoint has none if its path has brackets. This one is never committed.
+    return _joined(folder, context, ts.Transaction(atomic=True))
+
+
+def _joined(folder: epath.Path, context: ts.Context, transaction: ts.Transaction) -> ts.KvStore:
+    whole = _open(folder, context, config=_CONFIG, assume_config=True).with_transaction(transaction)
+    parts = [child for child in paths.children(folder) if child.name.startswith(_PROCESS)]
+    opening = [ts.KvStore.open(_spec(part, context), context=context) for part in parts]
+    copies = [part.result().experimental_copy_range_to(whole) for part in opening]
+    for copy in copies:
+        copy.result()
+    return whole
+
+
+def _open(folder: epath.Path, context: ts.Context, **options: Any) -> ts.KvStore:
+    return ts.KvStore.open(_spec(folder, context) | options, context=context).result()
+
+
+def _spec(folder: epath.Path, context: ts.Context) -> Spec:
+    """Orbax chooses the driver and its tuning, for any one array."""
+    info = ocp.type_handlers.ParamInfo(name="any", parent_dir=folder, ts_context=context)
+    kvstore: Spec = ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=True)["kvstore"]
+    point_at(folder, kvstore)
+    return kvstore | {"path": ""}

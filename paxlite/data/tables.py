@@ -1,0 +1,142 @@
+"""CSV and TSV. The header is the row that names the text's column, and it shows the separator."""
+
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from paxlite.data.json_rows import Rows
+from paxlite.errors import InputError
+from paxlite.storage import text_files
+
+_SEPARATORS = (",", "\t", ";", "|")
+_EXAMPLE = ("prompt", "completion")
+_MAX_LINES_ABOVE = 20
+
+
+class _Dialect(NamedTuple):
+    separator: str
+    is_quoted: bool
+    is_spaced: bool = False  # A space follows each separator.
+
+    def reader(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        return csv.reader(
+            lines,
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.is_quoted else csv.QUOTE_NONE,
+            skipinitialspace=self.is_spaced,
+            strict=True,
+        )
+
+    def cells(self, line: str) -> list[str]:
+        """Those of a header, or none if the line is no row of this dialect."""
+        try:
+            return [cell.strip() for cell in next(self.reader([line]), [])]
+        except csv.Error:
+            return []
+
+
+def commas(path: Path, stream: BinaryIO, field: str) -> Rows:
+    return _rows(path, stream, field, _Dialect(",", is_quoted=True))
+
+
+def tabs(path: Path, stream: BinaryIO, field: str) -> Rows:
+    return _rows(path, stream, field, _Dialect("\t", is_quoted=True))
+
+
+def plain_tabs(path: Path, stream: BinaryIO, field: str) -> Rows:
+    """A quotation mark is a character like any other."""
+    return _rows(path, stream, field, _Dialect("\t", is_quoted=False))
+
+
+def is_header(line: str, field: str) -> bool:
+    """Whether a line is, beyond doubt, the header of a table with that column."""
+    tables = (_Dialect(separator, is_quoted=True).cells(line) for separator in _SEPARATORS)
+    return " " not in line and any(len(cells) > 1 and field in cells for cells in tables)
+
+
+def _rows(path: Path, stream: BinaryIO, field: str, usual: _Dialect) -> Rows:
+    csv.field_size_limit(text_files.MAX_LINE_CHARACTERS)
+    last_line = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal last_line
+        for last_line, line in text_files.lines(stream, str(path)):  # noqa: B007
+            yield line.removeprefix("\ufeff")  # Where files were joined with `cat`.
+
+    remaining = lines()
+    if not (found := _header(path, remaining, field, usual)):
+        return
+    dialect, header = found
+    columns = _columns(header, field)
+    if repeated := [name for name, at in columns.items() if header.count(header[at]) > 1]:
+        raise InputError(f"{path}:{last_line}: two columns are named {repeated[0]!r}. Rename one.")
+
+    place = f"{path}:{last_line + 1}"
+    try:
+        for cells in dialect.reader(remaining):
+            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
+                _check_width(cells, header, place, dialect)
+                yield place, {name: cells[at] for name, at in columns.items()}
+            place = f"{path}:{last_line + 1}"
+    except csv.Error as error:
+        raise InputError(
+            f"{place}: this row is cut short, or its quotation marks do not pair up ({error}). "
+            f"{_advice(dialect)}"
+        ) from error
+
+
+def _header(
+    path: Path, lines: Iterator[str], field: str, usual: _Dialect
+) -> tuple[_Dialect, list[str]] | None:
+    """Reads up to the header, or to the end of a file that is blank. A title may come before it."""
+    separators = dict.fromkeys([usual.separator, *_SEPARATORS])
+    above: list[str] = []
+    for line in itertools.islice(filter(str.strip, lines), _MAX_LINES_ABOVE):
+        for separator in separators:
+            dialect = _Dialect(separator, usual.is_quoted, is_spaced=f"{separator} " in line)
+            header = dialect.cells(line)
+            titles = [[cell for cell in dialect.cells(each) if cell] for each in above]
+            # In a single column, a title cannot be told from a row.
+            may_follow = all(len(title) < min(2, len(header)) for title in titles)
+            if may_follow and _columns(header, field):
+                return dialect, header
+        above.append(line)
+    if not above:
+        return None
+    raise InputError(
+        f"{path}: its first row has the fields {usual.cells(above[0][:300])}, and no {field!r}. "
+        "Set TEXT_FIELD to the column that holds the text, and see that the file has a header, "
+        "with commas, tabs, semicolons or bars as the separator. To read it as one document, set "
+        "DATA_FORMAT = 'text'."
+    )
+
+
+def _columns(header: list[str], field: str) -> dict[str, int]:
+    """Where the wanted fields are. Spreadsheets' users often capitalise them."""
+    lowercase = [name.lower() for name in header]
+    for wanted in ((field,), _EXAMPLE):
+        if set(wanted) <= set(header):
+            return {name: header.index(name) for name in wanted}
+        if all(lowercase.count(name.lower()) == 1 for name in wanted):
+            return {name: lowercase.index(name.lower()) for name in wanted}
+    return {}
+
+
+def _check_width(cells: list[str], header: list[str], place: str, dialect: _Dialect) -> None:
+    named = max(at + 1 for at, name in enumerate(header) if name)
+    # Spreadsheets pad a table with empty columns.
+    if len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
+        raise InputError(
+            f"{place}: this row has {len(cells)} fields, but the header has {len(header)}, "
+            f"separated by {dialect.separator!r}. {_advice(dialect)}"
+        )
+
+
+def _advice(dialect: _Dialect) -> str:
+    if not dialect.is_quoted:
+        return "Mend or remove the row."
+    quoting = 'Put text that has a separator, a line end or a " in quotes, and write each " twice.'
+    plain = " If the file never quotes its fields, set DATA_FORMAT = 'plain_tsv'."
+    return quoting + plain if dialect.separator == "\t" else quoting
