@@ -32,7 +32,7 @@ class ShuffledRows:
         self.name, self._rows, self.length, self.packed = name, rows, rows.length, packed
         self.fingerprint = rows.corpus.fingerprint
         self.files: Sequence[str] = [shard.digest for shard in rows.corpus.shards]
-        self.epoch_rows, self.epoch_tokens = len(rows), rows.corpus.num_tokens
+        self.epoch_rows, self.epoch_tokens = len(rows), rows.num_tokens
 
     def row(self, seed: int, number: int) -> Batch:
         epoch, place = divmod(number, self.epoch_rows)

@@ -57,6 +57,7 @@ class PackedRows:
 
     def __init__(self, corpus: Corpus, length: int) -> None:
         self.corpus, self.length = corpus, length
+        self.num_tokens = len(self) * length
 
     def __len__(self) -> int:
         return -(-(self.corpus.num_tokens - 1) // self.length)
@@ -72,6 +73,7 @@ class WholeRows:
 
     def __init__(self, corpus: Corpus, length: int, bounds: StoredArray) -> None:
         self.corpus, self.length, self._bounds = corpus, length, bounds
+        self.num_tokens = corpus.num_tokens
 
     def __len__(self) -> int:
         return self._bounds.size // 2

@@ -61,7 +61,7 @@ def main(steps):
             else:
                 results.append(runs.alone(step))
         names = bucket.find("bucket")
-        texts = {n: bucket.cat(n).decode() for n in names if n.endswith((".jsonl", ".csv"))}
+        texts = {n: bucket.cat_file(n).decode() for n in names if n.endswith((".jsonl", ".csv"))}
     print(json.dumps({"results": results, "names": names, "texts": texts}))
 
 
