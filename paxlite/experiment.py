@@ -10,7 +10,7 @@ from paxlite.errors import Count, InputError, Natural, Positive, Range, Seed
 from paxlite.hardware.compiler_options import Options
 from paxlite.hardware.mesh import MeshShape, MeshSpec
 from paxlite.layers.language_model import LanguageModel
-from paxlite.optimizer import Optimizer
+from paxlite.optimizer import LAST_STEP, Optimizer
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages.layout import Layout
 from paxlite.stages.pipelining import Pipelining
@@ -20,7 +20,7 @@ from paxlite.stages.pipelining import Pipelining
 class Training:
     """The training loop's settings. `gin/base.gin` has each one's default and meaning."""
 
-    max_steps: Count
+    max_steps: Annotated[int, Range(f"from 1 to {LAST_STEP}", 1, LAST_STEP)]
     seed: Seed
     summary_interval_steps: Count
     eval_interval_steps: Natural

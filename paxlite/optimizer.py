@@ -3,16 +3,23 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from paxlite.errors import Fraction, InputError, Natural, NonNegative, Positive
+from paxlite import shadows, weight_decay
+from paxlite.errors import Fraction, InputError, NonNegative, Positive, Range
+from paxlite.weight_decay import Update
 
 Schedule = Callable[[Any], Any]  # From the number of steps taken to the learning rate.
+
+LAST_STEP = 2**31 - 1  # Schedules and Optax's optimizers count steps in 32 bits.
+Step = Annotated[int, Range(f"from 0 to {LAST_STEP}", 0, LAST_STEP)]
+
+_MASKS = ("weight_decay_mask", "mask")  # Optax's names for the weights that a decay applies to.
 
 
 class Factory(Protocol):
@@ -26,8 +33,8 @@ class WarmupCosine:
     """Rises in a line to `learning_rate`, falls along a cosine until `decay_steps`, then stays."""
 
     learning_rate: NonNegative
-    warmup_steps: Natural
-    decay_steps: Natural
+    warmup_steps: Step
+    decay_steps: Step
     min_ratio: Fraction = 0.1
 
     def __post_init__(self) -> None:
@@ -56,7 +63,8 @@ class Optimizer:
         factory: is given each step's learning rate as a scalar. So a schedule follows the run's
             steps, not a count in the optimizer's state, which a skipped step would leave behind.
         weight_decay: goes to a factory that takes `weight_decay` and a mask, unless it is bound
-            already. For any other it is added to the update, as AdamW adds it.
+            already. For any other it is added to the update, as AdamW adds it, wherever the
+            optimizer takes a step.
         clip_norm: the limit on the norm of the whole model's gradient. None: no limit.
         offload: keep the state in host memory between updates: for all stages, or for each.
     """
@@ -78,36 +86,98 @@ class Optimizer:
         self, gradients: Any, state: optax.OptState, weights: Any, learning_rate: jax.Array
     ) -> tuple[Any, optax.OptState]:
         """The changes to those weights, and their new state."""
-        if optax.tree.get_all_with_path(state, "learning_rate"):  # From `inject_hyperparams`.
-            state = optax.tree.set(state, learning_rate=learning_rate)
-        changes, state = self._rule(learning_rate).update(gradients, state, weights)
-        if self.weight_decay and not self._decay_options():
-            rate = learning_rate * self.weight_decay
-            decay = lambda change, w, is_decayed: change - rate * w if is_decayed else change
-            changes = jax.tree.map(decay, changes, weights, _is_decayed(weights))
-        return changes, state
+        update = self.own_update(gradients, state, weights, learning_rate)
+        if self.adds_decay and self.takes_decay and weight_decay.schedule_free(state):
+            # Its own decay follows its own warm-up, but has no mask. The compiler keeps only what
+            # is used of each update.
+            factory = functools.partial(self.factory, weight_decay=self.weight_decay)
+            decaying = dataclasses.replace(self, factory=factory)
+            other = decaying.own_update(gradients, state, weights, learning_rate)
+            update = update.with_matrices_of(other)
+        elif self.adds_decay:
+            update = update.decayed(self._shrinkage(update, weights, learning_rate))
+        return update.changes, update.state
+
+    def own_update(
+        self, gradients: Any, state: optax.OptState, weights: Any, learning_rate: jax.Array
+    ) -> Update:
+        """What the factory's optimizer does, before any decay is added."""
+        rule = self._rule(learning_rate)
+        state = _with_current_settings(state, rule, weights)
+        changes, new_state = rule.update(gradients, state, weights)
+        return Update(changes, state, new_state)
+
+    @property
+    def function(self) -> Callable[..., optax.GradientTransformation]:
+        """The factory, without what the config binds."""
+        return self.factory.func if isinstance(self.factory, functools.partial) else self.factory
+
+    @property
+    def is_from_optax(self) -> bool:
+        return self.function.__module__.partition(".")[0] == "optax"
+
+    @property
+    def takes_decay(self) -> bool:
+        return "weight_decay" in self._parameters
+
+    @property
+    def adds_decay(self) -> bool:
+        """Whether there is a decay that the factory is not given, and has none in place of."""
+        has_own_rule = self._bound.get("weight_decay_rate") is not None  # Adafactor's name for it.
+        return bool(self.weight_decay) and not self._decay_options() and not has_own_rule
+
+    @property
+    def _parameters(self) -> Collection[str]:
+        return inspect.signature(self.factory).parameters
+
+    @property
+    def _bound(self) -> dict[str, Any]:
+        return self.factory.keywords if isinstance(self.factory, functools.partial) else {}
 
     def _rule(self, learning_rate: jax.Array) -> optax.GradientTransformation:
         options = self._decay_options()
-        if not options and "weight_decay" in inspect.signature(self.factory).parameters:
+        if self.takes_decay and not options:
             options = {"weight_decay": 0.0}  # Its own decay would not spare norms and biases.
         return self.factory(learning_rate=learning_rate, **options)
 
     def _decay_options(self) -> dict[str, Any]:
         """The arguments with which the factory decays the weights itself, if it does."""
-        takes = inspect.signature(self.factory).parameters
-        bound = self.factory.keywords if isinstance(self.factory, functools.partial) else {}
-        masks = [name for name in ("weight_decay_mask", "mask") if name in takes][:1]
-        if "weight_decay" not in takes or not (masks or "weight_decay" in bound):
-            return {}
-        return {"weight_decay": self.weight_decay} | dict.fromkeys(masks, _is_decayed) | bound
+        mask = next((name for name in _MASKS if name in self._parameters), None)
+        if self.takes_decay and mask:
+            return {"weight_decay": self.weight_decay, mask: weight_decay.is_decayed} | self._bound
+        return self._bound if "weight_decay" in self._bound else {}
+
+    def _shrinkage(
+        self, update: Update, weights: Any, learning_rate: jax.Array
+    ) -> dict[str, jax.Array]:
+        """By name, what the decay takes from each matrix in this update."""
+        rate = learning_rate * self.weight_decay
+        matrices = weight_decay.matrices(weights)
+        if self.is_from_optax:  # These train every weight at every step.
+            return {name: rate * matrix for name, matrix in matrices.items()}
+        # A step of zero may be the gradient's doing. Where another gradient gives none either, the
+        # optimizer leaves the weight alone: for good, or as `MultiSteps` does, for this step.
+        ones = jax.tree.map(jnp.ones_like, weights)
+        steps = update.steps()
+        other_steps = self.own_update(ones, update.old_state, weights, learning_rate).steps()
+        shrinkage = {}
+        for name, matrix in matrices.items():
+            is_trained = steps[name].any() | other_steps[name].any()
+            shrinkage[name] = jnp.where(is_trained, rate, 0) * matrix
+        return shrinkage
 
 
-def _is_decayed(weights: Any) -> Any:
-    """Matrices are. The name matters too, since the biases of Flax's attention have two axes."""
+def _with_current_settings(
+    state: optax.OptState, rule: optax.GradientTransformation, weights: Any
+) -> optax.OptState:
+    """`inject_hyperparams` goes by the settings in its state. They become those made for `rule`."""
 
-    def is_matrix(path: Any, weight: jax.Array) -> bool:
-        name = jax.tree_util.keystr(path[-1:], simple=True)
-        return weight.ndim >= 2 and name not in ("bias", "scale")
+    def is_setting(name: str) -> bool:
+        *parents, last = name.split(".")
+        return last == "learning_rate" or parents[-1:] == ["hyperparams"]
 
-    return jax.tree.map_with_path(is_matrix, weights)
+    settings = list(filter(is_setting, shadows.by_name(state)))
+    if not settings:
+        return state
+    current = shadows.by_name(rule.init(weights))  # The compiler drops the rest of it.
+    return shadows.replaced(state, {name: current[name] for name in settings})

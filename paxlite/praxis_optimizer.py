@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from paxlite.errors import Fraction, InputError, Natural, NonNegative, Positive, Probability
+from paxlite.errors import Fraction, InputError, NonNegative, Positive, Probability
+from paxlite.optimizer import Step
 
 
 def praxis_adam(
@@ -45,9 +46,9 @@ class PraxisCosine:
     """Rises in a line from 0 to `learning_rate * max`, stays, then falls along a cosine."""
 
     learning_rate: NonNegative
-    warmup_steps: Natural
-    decay_start: Natural
-    decay_end: Natural
+    warmup_steps: Step
+    decay_start: Step
+    decay_end: Step
     min_ratio: Fraction
     max: Positive
 

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from paxlite import shadows
 from paxlite.batch import Batch
 from paxlite.layers.stack import Weights
 from paxlite.optimizer import Optimizer
@@ -85,6 +86,14 @@ class TrainStep:
             summaries += [summary] * runtime.is_local(stage.update.stage)
         return new_state, summaries[0]
 
+    def evaluation_weights(self, state: State) -> ByUnit:
+        """The weights that the optimizer means to be used. For most, those of `state` itself."""
+        weights = weights_of(state)
+        for stage in self._stages:
+            if stage.has_shadows:
+                weights |= self.executor.runtime.call(stage.evaluation_weights, stage.own(state))
+        return weights
+
     def rehearse(self, rehearsal: Rehearsal, batch_size: int, with_init: bool = False) -> None:
         """Takes a step of one microbatch on shapes: every F, then every B, then every W."""
         step = copy.copy(self)
@@ -134,6 +143,8 @@ class _Stage:
         self.init = Program(self._init, *here, state, donate=1)
         self.share = Program(self._share, *here, everywhere)
         self.update = Program(self._update, *here, (state, everywhere), donate=0)
+        self.evaluation_weights = Program(self._evaluation_weights, *here, weights_of(state))
+        self.has_shadows = any(shadows.find(shadows.by_name(s.optimizer)) for s in state.values())
 
     def own(self, by_unit: dict[str, Any]) -> dict[str, Any]:
         return {name: by_unit[name] for name in self.units}
@@ -171,13 +182,24 @@ class _Stage:
             new = UnitState(optax.apply_updates(old.weights, changes), moments)
             return jax.tree.map(lambda a, b: jnp.where(finite, a, b).astype(b.dtype), new, old)
 
-        if optimizer.is_offloaded(self.update.stage):
-            state = jax.device_put(state, jax.memory.Space.Device)
+        state = self._on_devices(state)
         new_state = {
             name: _layer_by_layer(unit, update)(state[name], gradients[name])
             for name, unit in self.units.items()
         }
         return new_state, Summary(loss, tokens, norm, learning_rate, ~finite)
+
+    def _evaluation_weights(self, state: State) -> ByUnit:
+        state = self._on_devices(state)
+        return {
+            name: _layer_by_layer(unit, shadows.evaluation_weights)(*state[name])
+            for name, unit in self.units.items()
+        }
+
+    def _on_devices(self, state: State) -> State:
+        if self.step.optimizer.is_offloaded(self.update.stage):
+            return jax.device_put(state, jax.memory.Space.Device)
+        return state
 
 
 def _total(shares: list[jax.Array]) -> jax.Array:

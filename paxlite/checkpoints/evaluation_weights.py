@@ -1,0 +1,47 @@
+"""Reads a checkpoint's weights as its optimizer means them to be used, with no config."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from paxlite import shadows
+from paxlite.checkpoints.pieces import Fill, Index, Path, Piece, name_of
+
+
+def filled_by(fill: Fill, arrays: Mapping[str, Mapping[str, Any]]) -> Fill:
+    """Fills pieces of weights, from what `fill` reads. `arrays` is the manifest's.
+
+    A shadow is read in the same pieces as its weight and for as many holders, so `fill` sees whole
+    copies of it too, and its checksum is checked with the rest.
+    """
+
+    @functools.cache
+    def shadows_of(owner: Path) -> dict[str, shadows.Shadow]:
+        start = f"{name_of(('optimizer', *owner))}."
+        return shadows.find([name for name in arrays if name.startswith(start)])
+
+    def blank(name: str, where: Index, shape: tuple[int, ...]) -> Piece:
+        data = np.empty(shape, jnp.dtype(arrays[name]["dtype"]))
+        return Piece(tuple(name.split(".")), tuple(arrays[name]["shape"]), where, data)
+
+    def fill_for_evaluation(wanted: list[Piece], holders: int) -> None:
+        fill(wanted, holders)
+        for piece in wanted:
+            owner, weight = _owner_and_weight(piece.path)
+            if shadow := shadows_of(owner).get(weight):
+                copy = blank(shadow.copy, piece.where, piece.data.shape)
+                scalar = blank(shadow.scalar, (), ())
+                fill([copy, scalar], holders)
+                widened = copy.data.astype(piece.data.dtype, copy=False)
+                piece.data[...] = shadow.kind.evaluated(piece.data, widened, scalar.data)
+
+    return fill_for_evaluation
+
+
+def _owner_and_weight(path: Path) -> tuple[Path, str]:
+    """The layer or the unit that a stored weight belongs to, and its name there."""
+    end = 3 if path[1] == "layers" else 2
+    return path[1:end], name_of(path[end:])
