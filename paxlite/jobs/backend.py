@@ -14,13 +14,14 @@ from jax.sharding import Mesh
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.hardware import cluster, compiler_options, transfers
+from paxlite.jobs import program_cache
 
 logger = logging.getLogger(__name__)
 
 
 def devices_for(experiment: Experiment) -> list[Any]:
     """All the accelerators, or where there are none, as many CPU devices as the mesh needs."""
-    _cache_programs(experiment)
+    program_cache.use(experiment.data.cache_folder / "programs")
     # Otherwise the calling thread launches a GPU's kernels, so stages in one process take turns.
     os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
     if cluster.size() > 1:
@@ -55,15 +56,6 @@ def _spans_tpu_slices(experiment: Experiment) -> bool:
 def use_no_accelerator() -> None:
     """For a command that computes nothing, so that it can run beside a job that holds them all."""
     jax.config.update("jax_platforms", "cpu")
-
-
-def _cache_programs(experiment: Experiment) -> None:
-    """Turns JAX's persistent compilation cache on, unless the environment has set it up."""
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        folder = experiment.data.cache_folder / "programs"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def avoid_cached_collectives(meshes: Sequence[Mesh]) -> None:
