@@ -1,10 +1,10 @@
 """Reads traced programs, in the same way on every JAX that paxlite supports."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
 
 T = TypeVar("T")
 
@@ -20,6 +20,34 @@ def equations(jaxpr: Jaxpr, runs: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
         yield eqn, runs
         for inner in jaxprs_in_params(eqn.params):
             yield from equations(inner, runs * eqn.params.get("length", 1))
+
+
+def spread(
+    jaxpr: Jaxpr, marks: Sequence[frozenset[T]], stops: Callable[[JaxprEqn], bool]
+) -> list[frozenset[T]]:
+    """For each output, the `marks` of the inputs that reach it by equations that `stops` lets by.
+
+    In a loop, every operand is taken to reach every result.
+    """
+    marked = dict(zip(jaxpr.invars, marks, strict=True))
+
+    def marks_of(values: Sequence[Any]) -> list[frozenset[T]]:
+        return [marked.get(v, frozenset()) if isinstance(v, Var) else frozenset() for v in values]
+
+    for eqn in jaxpr.eqns:
+        if stops(eqn):
+            continue
+        operands, inner = marks_of(eqn.invars), list(jaxprs_in_params(eqn.params))
+        if eqn.primitive is primitives.cond_p:
+            index, *operands = operands
+            by_branch = [spread(branch, operands, stops) for branch in inner]
+            results = [index.union(*options) for options in zip(*by_branch, strict=True)]
+        elif eqn.primitive is primitives.jit_p:
+            results = spread(inner[0], operands, stops)
+        else:
+            results = [frozenset().union(*operands)] * len(eqn.outvars)
+        marked.update(zip(eqn.outvars, results, strict=True))
+    return marks_of(jaxpr.outvars)
 
 
 def scan_operands(eqn: JaxprEqn, values: list[T]) -> tuple[list[T], list[T], list[T]]:

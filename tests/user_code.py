@@ -98,3 +98,12 @@ class RowMixer(nn.Module):
     def __call__(self, x, rows, deterministic=True):
         hidden = RowDropout(0.1)(nn.tanh(nn.Dense(8)(x)), rows, deterministic)
         return x + nn.Dense(x.shape[-1], use_bias=False)(hidden)
+
+
+class Annotated(nn.Module):
+    names: tuple[str, ...]
+
+    @nn.compact
+    def __call__(self, x):
+        init = nn.with_logical_partitioning(nn.initializers.normal(), self.names)
+        return x @ self.param("mixing", init, (x.shape[-1], x.shape[-1]))

@@ -42,7 +42,7 @@ class Builder:
                 value = self._macro(written, annotation)
             else:
                 value = syntax.transform(written, lambda p: self._part(p, annotation, scope))
-                value = values.convert(value, annotation, binding.key.short, repr(written))
+                value = values.convert(value, annotation, binding)
             self._under_way.pop()
         return value
 

@@ -1,22 +1,16 @@
 """Checks that the parts of an experiment fit one another. Nothing is compiled."""
 
-import dataclasses
 import logging
-from typing import Any
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from paxlite.config import sharding_check
+from paxlite.config import optimizer_check, sharding_check
 from paxlite.errors import InputError, blamed_on_input
 from paxlite.experiment import Experiment
 from paxlite.hardware import accelerators
 from paxlite.hardware.mesh import Shape
-from paxlite.layers import Attention, FeedForward, remat
+from paxlite.layers import Attention, FeedForward, remat, sizes
 from paxlite.layers.language_model import shapes_of
-from paxlite.optimizer import Optimizer
 from paxlite.stages.pipelining import work_of
 
 logger = logging.getLogger(__name__)
@@ -36,9 +30,11 @@ def check_model(experiment: Experiment) -> None:
         policies = [chunk.policy for chunk in experiment.layout.chunks]
     remat.check_names(policies, block, lambda: known_names)
     with blamed_on_input("tracing the embedding and the head", "NORM"):
-        shapes_of(lambda key: (model.init_embedding(key), model.init_head(key)))
+        embedding, head = shapes_of(model.init_embedding), shapes_of(model.init_head)
 
-    _check_optimizer(experiment.optimizer, nn.meta.unbox(model.layer_shapes))
+    sharding_check.check_axis_counts(model.layer_shapes)
+    parts = {"a layer": model.layer_shapes, "the embedding": embedding, "the head": head}
+    optimizer_check.check(experiment.optimizer, nn.meta.unbox(parts))
     _check_offload(experiment)
 
 
@@ -50,22 +46,6 @@ def _check_offload(experiment: Experiment) -> None:
             "True or False, or under any schedule but 'spmd', one of them for each stage.",
             "OFFLOAD_OPTIMIZER",
         )
-
-
-def _check_optimizer(optimizer: Optimizer, weights: Any) -> None:
-    doing = "calling LR_SCHEDULE with a traced step (if it makes a schedule, add () to it)"
-    with blamed_on_input(doing, "LR_SCHEDULE"):
-        rate = jax.eval_shape(lambda: jnp.float32(optimizer.schedule(jnp.int32(0))).reshape(()))
-
-    def first_changes(rate: jax.Array, weights: Any) -> Any:
-        without_decay = dataclasses.replace(optimizer, weight_decay=0)
-        return without_decay.update(weights, without_decay.init(weights), weights, rate)
-
-    with blamed_on_input("an update with OPTIMIZER", "OPTIMIZER"):
-        traced = jax.make_jaxpr(first_changes)(rate, weights).jaxpr
-    _, (uses_rate, *_) = dce_jaxpr(traced, [True] * len(traced.outvars))
-    if not uses_rate:
-        logger.warning("OPTIMIZER keeps the first step's rate, so LR_SCHEDULE will not change it.")
 
 
 def check_mesh(experiment: Experiment, device_count: int | None) -> None:
@@ -112,8 +92,10 @@ def _check_batch(experiment: Experiment, mesh: Shape) -> None:
     rows = experiment.data.rows_per_step(mesh.size)
     microbatches = experiment.pipelining.num_microbatches
     unit = microbatches * mesh.replica * mesh.data
+    macro = "BATCH_SIZE" if experiment.data.batch_size else "PERCORE_BATCH_SIZE"
+    if rows > sizes.LARGEST:
+        raise InputError(f"{macro} gives {rows} rows. Give {sizes.LARGEST} at most.", macro)
     if rows % unit:
-        macro = "BATCH_SIZE" if experiment.data.batch_size else "PERCORE_BATCH_SIZE"
         raise InputError(
             f"{macro} gives {rows} rows, which do not divide into NUM_MICROBATCHES "
             f"{microbatches} times replica {mesh.replica} times data {mesh.data}. Make the batch "

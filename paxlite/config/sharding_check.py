@@ -1,4 +1,4 @@
-"""Refuses a mesh that leaves too much of the weights replicated. It needs shapes, not devices."""
+"""Refuses weights that cannot be sharded as they ask, or are not enough. It needs only shapes."""
 
 import collections
 import math
@@ -21,6 +21,17 @@ class _Weight(NamedTuple):
     held: float  # Bytes on one device, of all its copies in the stage's layers.
     excess: float  # How many of those a perfect split would save.
     why: str
+
+
+def check_axis_counts(layer: Any) -> None:
+    """Refuses a weight whose annotation fits it on no mesh."""
+    for name, weight in _named("layers", layer):
+        if sharding.is_annotated(weight) and len(weight.names) != weight.value.ndim:
+            raise InputError(
+                f"the weight {name} is annotated {weight.names}. Give one name, or None, for each "
+                f"of its {weight.value.ndim} axes.",
+                "BLOCK",
+            )
 
 
 def check(experiment: Experiment, mesh: Shape) -> None:
@@ -60,10 +71,35 @@ def _stages(experiment: Experiment, mesh: Shape) -> dict[int, list[_Weight]]:
     return stages
 
 
-def _weights(unit: str, shapes: Any, copies: int, mesh: Shape) -> Iterator[_Weight]:
-    sizes, is_boxed = mesh._asdict(), lambda weight: isinstance(weight, nn.Partitioned)
+def _named(unit: str, shapes: Any) -> Iterator[tuple[str, Any]]:
+    """Each weight, with its annotation if it has one, and how a message names it."""
+    is_boxed = lambda weight: isinstance(weight, nn.Partitioned)
     for path, weight in jax.tree.leaves_with_path(shapes, is_leaf=is_boxed):
-        value = weight.value if is_boxed(weight) else weight
+        where = jax.tree_util.keystr(path, simple=True, separator="/")
+        yield f"{unit}/{where} {list(_unboxed(weight).shape)}", weight
+
+
+def _unboxed(weight: Any) -> jax.ShapeDtypeStruct:
+    return weight.value if isinstance(weight, nn.Partitioned) else weight
+
+
+def _check_split_once(name: str, weight: Any, mesh: Shape) -> None:
+    splits = jax.tree.leaves(tuple(sharding.weight_spec(weight, mesh._asdict())))
+    for axis in ("data", "model"):
+        if splits.count(axis) > 1:
+            raise InputError(
+                f"the weight {name} is annotated {weight.names}, which asks the mesh's {axis} "
+                f"axis, {getattr(mesh, axis)}, to split {splits.count(axis)} of its axes. It can "
+                "split one: annotate the others with None.",
+                *("BLOCK", "ICI_MESH_SHAPE", "DCN_MESH_SHAPE"),
+            )
+
+
+def _weights(unit: str, shapes: Any, copies: int, mesh: Shape) -> Iterator[_Weight]:
+    sizes = mesh._asdict()
+    for name, weight in _named(unit, shapes):
+        _check_split_once(name, weight, mesh)
+        value = _unboxed(weight)
         used = sharding.axes_of(sharding.weight_spec(weight, sizes))
         meant = {
             a for name in getattr(weight, "names", ()) for a in sharding.MESH_AXES_OF.get(name, ())
@@ -76,6 +112,4 @@ def _weights(unit: str, shapes: Any, copies: int, mesh: Shape) -> Iterator[_Weig
         ]
         whole = copies * value.size * value.dtype.itemsize
         held = whole / math.prod(sizes[axis] for axis in used)
-        where = jax.tree_util.keystr(path, simple=True, separator="/")
-        name = f"{unit}/{where} {list(value.shape)}"
         yield _Weight(name, held, held - whole / (mesh.data * mesh.model), "; ".join(reasons))

@@ -1,6 +1,7 @@
 """Reads gin files and command-line bindings into one list of bindings, with names in full."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -46,18 +47,25 @@ class Reader:
                 text = paths.resolve(name).read_text(encoding="utf-8-sig")
             self._add(syntax.parse(text, name), ())
         else:
-            self._read(self._find(name, beside=None), ())
+            self._read(self._find(name, ()), ())
 
     def read_argument(self, text: str) -> None:
         self._add(syntax.parse_argument(text), ())
 
-    def _find(self, name: str, beside: Path | None) -> Path:
+    def _find(self, name: str, including: tuple[Path, ...]) -> Path:
+        """A file that includes its own name means the next file of that name, if there is one."""
         given = Path(os.path.expanduser(name))
-        folders = [*([beside.parent] if beside else []), Path(), *self.search_paths]
-        shipped = [SHIPPED / given, SHIPPED.joinpath(*given.parts[1:])]
-        for path in [folder / given for folder in folders] + shipped[: 1 + name.startswith("gin/")]:
-            if os.path.exists(path) and not os.path.isdir(path):
-                return path
+        beside = [including[-1].parent] if including else []
+        folders = [*beside, Path(), *self.search_paths]
+        places = [folder / given for folder in (*folders, SHIPPED)]
+        if name.startswith("gin/"):
+            places.append(SHIPPED.joinpath(*given.parts[1:]))
+        found = [path for path in places if os.path.exists(path) and not os.path.isdir(path)]
+        namesakes = itertools.takewhile(lambda file: file.name == given.name, reversed(including))
+        itself = {file.resolve() for file in (*including[-1:], *namesakes)}
+        others = [path for path in found if path.resolve() not in itself]
+        if found:
+            return others[0] if others else found[0]
         known = sorted(path.name for path in SHIPPED.glob("*.gin"))
         raise InputError(
             f"there is no gin file {name!r} in {', '.join(str(f.absolute()) for f in folders)}."
@@ -89,7 +97,7 @@ class Reader:
         for statement in first + statements:
             with syntax.at(statement.place):
                 if isinstance(statement, Include):
-                    self._read(self._find(statement.path, files[-1] if files else None), files)
+                    self._read(self._find(statement.path, files), files)
                 elif isinstance(statement, Import):
                     self.names.check_import(statement.module)
                 else:
@@ -130,7 +138,8 @@ class Reader:
                     f"Its parameters are {', '.join(known) or 'none'}."
                 )
             key = dataclasses.replace(key, target=target)
-        return Binding(key, syntax.transform(binding.value, in_full), binding.place, is_default)
+        value = syntax.transform(binding.value, in_full)
+        return dataclasses.replace(binding, key=key, value=value, is_default=is_default)
 
 
 def _display(path: Path) -> str:

@@ -74,6 +74,7 @@ class Binding:
     value: Any  # Literals, lists, tuples and dicts, with macros and references among them.
     place: str
     is_default: bool = False  # Whether it is a line of base.gin, as shipped.
+    typed: str | None = None  # The value's text, if it is an argument on the command line.
 
     def __str__(self) -> str:
         return f"{self.key} = {self.value!r}"
@@ -135,6 +136,13 @@ def parse(text: str, source: str) -> list[Statement]:
 
 def parse_argument(text: str) -> list[Statement]:
     """A command-line binding. A shell strips quotes, so a value that is no gin is a string."""
+    statements = _parse_argument(text)
+    if len(statements) == 1 and isinstance(statements[0], Binding):
+        return [dataclasses.replace(statements[0], typed=text.partition("=")[2].strip())]
+    return statements
+
+
+def _parse_argument(text: str) -> list[Statement]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if re.fullmatch(r"""[^\s'"[({@%]+#\S*""", value):  # A path, not a word and a comment.
         return parse(f"{key} = {value!r}", COMMAND_LINE)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from paxlite.config.bindings import STACK, Bindings
+from paxlite.config.names import constant
 from paxlite.config.syntax import Binding, Key, Macro, Reference, macro_key, parts_of
 from paxlite.errors import InputError, suggestion
 
@@ -25,7 +26,7 @@ def check(history: Sequence[Binding], replaced: Collection[Key]) -> None:
         unread -= earlier.read(replaced if stack and stack.value is not None else ())
     for binding in history:
         if binding in unread:
-            reason = _reason(binding.key, history, read, replaced)
+            reason = _reason(binding.key, history, read | final.read_by_rules(), replaced)
             raise InputError(f"{binding.place}: nothing uses {binding.key.short}.{reason}")
 
 
@@ -53,10 +54,17 @@ def _reason(
                 f" It is for {', '.join(users)}, which this run binds directly or does not have. "
                 "Remove it."
             )
-        known = (b.key.name for b in history if not b.key.target and b.key != key)
-        return suggestion(key.name, known) or " Remove it, or see the macros in gin/base.gin."
+        hint = suggestion(key.name, _macros_in_use(read))
+        return hint or " Remove it, or see the macros in gin/base.gin."
     references = [part for b in read for part in parts_of(b) if isinstance(part, Reference)]
     scopes = {reference.scope for reference in references}
     if key.scope and key.scope not in scopes:
         return f" No reference has the scope {key.scope}.{suggestion(key.scope, scopes)}"
     return f" This run has no such {key.target}. Remove the binding, or bind one with @."
+
+
+def _macros_in_use(read: set[Binding]) -> list[str]:
+    """The macros that it would have an effect to set, whether or not they are set yet."""
+    defined = {binding.key.name for binding in read if not binding.key.target}
+    used = {part.name for binding in read for part in parts_of(binding) if isinstance(part, Macro)}
+    return sorted(name for name in defined | used if not constant(name))

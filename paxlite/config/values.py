@@ -1,9 +1,11 @@
 """Holds each value to its parameter's annotation, and converts what people really type."""
 
 import collections.abc
+import dataclasses
 import enum
 import functools
 import inspect
+import math
 import sys
 import types
 from collections.abc import Mapping
@@ -13,16 +15,23 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 
+from paxlite.config.syntax import Binding
 from paxlite.errors import InputError, Range, suggestion
 
 _DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
 _SEQUENCES = (tuple, list, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _WORDS = {int: "a whole number", float: "a number", bool: "True or False", str: "a string"}
 
 
 class _MismatchError(Exception):
     pass
+
+
+@dataclasses.dataclass
+class _TooLargeError(Exception):
+    limit: float
 
 
 @functools.cache
@@ -55,20 +64,42 @@ def options(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if is_union else (annotation,)
 
 
-def convert(value: Any, annotation: Any, name: str, written: str) -> Any:
-    """`value` as `annotation` wants it. `name` and `written` are how the file put the two."""
+def convert(value: Any, annotation: Any, binding: Binding) -> Any:
+    """`value`, which `binding` gives, as `annotation` wants it."""
+    fact = f"{binding.key.short} is {repr(binding.value)[:200]}"
     try:
-        return _convert(value, annotation)
+        converted = _convert(value, annotation)
+        _check_fits_float32(converted)
+        return converted
+    except _TooLargeError as error:
+        raise InputError(
+            f"{fact}, which is too large to compute with. Give {error.limit:.3g} at most."
+        ) from None
     except _MismatchError:
         words = value if isinstance(value, list) else [value]
         known = _known_words(annotation)
         wrong = [w for w in words if isinstance(w, str) and w.lower() not in map(str.lower, known)]
         hint = suggestion(wrong[0], known) if wrong else ""
         if not hint and str in options(annotation):
-            hint = " If it is meant as a string, put it in quotes."
-        raise InputError(
-            f"{name} is {written[:200]}, but it must be {_describe(annotation)}.{hint}"
-        ) from None
+            hint = _how_to_quote(binding)
+        raise InputError(f"{fact}, but it must be {_describe(annotation)}.{hint}") from None
+
+
+def _how_to_quote(binding: Binding) -> str:
+    advice = " If it is meant as a string, put it in quotes"
+    if binding.typed and isinstance(binding.value, int | float | None):
+        flag = f"--gin.{binding.key.short}=\"'{binding.typed}'\""
+        return f"{advice}, and those in quotes for the shell: {flag}"
+    return f"{advice}."
+
+
+def _check_fits_float32(value: Any) -> None:
+    """A larger number would become infinite on the devices, with no more than NumPy's warning."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            _check_fits_float32(item)
+    elif isinstance(value, int | float) and _FLOAT32_MAX < abs(value) < math.inf:
+        raise _TooLargeError(_FLOAT32_MAX)
 
 
 def _convert(value: Any, annotation: Any) -> Any:
@@ -81,8 +112,11 @@ def _convert(value: Any, annotation: Any) -> Any:
                 continue
     elif origin is Annotated:
         value = _convert(value, args[0])
-        if all(r.low <= value <= r.high for r in args[1:] if isinstance(r, Range)):
+        ranges = [r for r in args[1:] if isinstance(r, Range)]
+        if all(r.low <= value <= r.high for r in ranges):
             return value
+        if all(r.high == Range.high < value for r in ranges):  # Their words give no upper limit.
+            raise _TooLargeError(Range.high)
     elif choices := _choices(annotation):
         for word, choice in choices.items():
             spellings = (word.lower(), f"{annotation.__name__}.{word}".lower())

@@ -10,6 +10,7 @@ from paxlite.hardware.sharding import constrain
 from paxlite.layers.kernels import Kernel, PlatformAttention
 from paxlite.layers.linear import Linear, fused
 from paxlite.layers.positions import Rotary
+from paxlite.layers.sizes import Size
 
 
 class Attention(nn.Module):
@@ -26,13 +27,13 @@ class Attention(nn.Module):
 
     num_heads: Count | None
     num_kv_heads: Count | None = None
-    dims_per_head: Count | None = None
+    dims_per_head: Size | None = None
     use_bias: bool = False
     init_std: Positive = 0.02
     fused_qkv: bool = False
     rotary: Rotary | None = None
     kernel: Kernel = PlatformAttention()
-    window: Count | None = None
+    window: Size | None = None
     qkv_bias: bool = False
 
     @nn.nowrap

@@ -8,15 +8,16 @@ import flax.linen as nn
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from paxlite.errors import Count, Positive
+from paxlite.errors import Positive
 from paxlite.hardware.sharding import constrain
 from paxlite.layers.linear import Linear
+from paxlite.layers.sizes import Size
 
 
 class FeedForward(nn.Module):
     """`down(activation(up(x)))`, or if gated, `down(activation(gate(x)) * up(x))`."""
 
-    hidden_dims: Count
+    hidden_dims: Size
     activation: Callable[[jax.Array], jax.Array] = jax.nn.gelu
     gated: bool = False
     use_bias: bool = False

@@ -21,6 +21,7 @@ from paxlite.layers.attention import Attention
 from paxlite.layers.embedding import TABLE, Embedding, Head
 from paxlite.layers.kernels import Kernel, Problem
 from paxlite.layers.repeat import Repeat
+from paxlite.layers.sizes import Size
 from paxlite.layers.stack import ROW_STREAM, Call, Weights
 from paxlite.policy import Policy
 
@@ -40,9 +41,9 @@ class LanguageModel:
 
     block: nn.Module
     num_layers: SmallCount
-    model_dims: Count
-    vocab_size: Count
-    max_seq_len: Count
+    model_dims: Size
+    vocab_size: Size
+    max_seq_len: Size
     norm: nn.Module
     positions: nn.Module | None = None
     tie_embeddings: bool = True

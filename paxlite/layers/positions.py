@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxlite.errors import Count, Positive
+from paxlite.errors import Positive
 from paxlite.hardware.sharding import constrain
 from paxlite.layers.linear import matrix_init
+from paxlite.layers.sizes import Size
 
 
 class LearnedPositions(nn.Module):
     """Adds a learned vector for each position to the embedded tokens, as GPT does."""
 
-    max_length: Count
+    max_length: Size
     init_std: Positive = 0.02
 
     @nn.compact
@@ -35,7 +36,7 @@ class RotaryScaling:
     factor: Positive = 8.0
     low_turns: Positive = 1.0
     high_turns: Positive = 4.0
-    original_length: Count = 8192
+    original_length: Size = 8192
 
     def __call__(self, frequencies: np.ndarray) -> np.ndarray:
         turns = frequencies * self.original_length / (2 * np.pi)

@@ -1,5 +1,6 @@
 """Bad config exits 2 with one message: the place, the values and the way out."""
 
+import shlex
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,18 @@ FAULTS = [
     ("NUM_LAYERS = '4'", "must be a whole number"),
     ("NUM_LAYERS = True", "must be a whole number"),
     ("NUM_LAYERS = 1e999", "must be a whole number"),
+    ("LEARNING_RATE = 1e30", "LEARNING_RATE is 1e+30, which is too large"),
+    ("optax.adamw.eps = 1e39", "optax.adamw.eps is 1e+39, which is too large"),
+    ("MAX_STEPS = 2147483648", "a whole number, from 1 to 2147483647"),
+    ("DECAY_STEPS = 1e10", "a whole number, from 0 to 2147483647"),
+    ("VOCAB_SIZE = 1e10", "a whole number, from 1 to 2147483647"),
+    ("BATCH_SIZE = 1e10", "Give 2147483647 at most"),
+    ("NUM_LAYERS = %DEPTH\nDEPHT = 2", "nothing uses DEPHT. Did you mean DEPTH?"),
+    ("OPTIMIZER = @optax.contrib.sophia", "optax.contrib.sophia's estimate of the Hessian"),
+    (
+        "CHECKPOINT_POLICY = 'save_nothing'\nAnnotated.names = ['width']\nBLOCK = @Annotated()",
+        "the weight layers/mixing [128, 128] is annotated ('width',). Give one name",
+    ),
     ("DROPOUT_RATE = 1", "at least 0 and below 1"),
     ("USE_BIAS = 1", "must be True or False"),
     ("FPROP_DTYPE = 'float16'", "one of 'float32', 'bfloat16'"),
@@ -154,3 +167,33 @@ def test_a_file_past_the_limits_is_refused(paxlite, text):
     Path("mine.gin").write_text(text)
     status, _, error = paxlite("config", "--gin_file=mine.gin")
     assert (status, error.count("\n")) == (2, 1)
+
+
+def test_a_macro_that_nothing_uses_is_no_correction(paxlite):
+    status, _, error = paxlite("config", "--gin.MY_THING=1", "--gin.MY_THINK=2")
+    assert status == 2
+    assert "nothing uses MY_THING. Remove it" in error
+
+
+@pytest.mark.parametrize("field", ["none", "True", "123", "1e3"])
+def test_the_quoting_that_is_suggested_works_in_a_shell(paxlite, field):
+    status, _, error = paxlite("config", f"--gin.TEXT_FIELD={field}")
+    assert status == 2
+    (flag,) = shlex.split(error[error.index("--gin.") :])
+    assert f"TEXT_FIELD = '{field}'\n" in paxlite("config", flag)[1]
+
+
+@pytest.mark.parametrize(
+    ("names", "axis", "other_axis"),
+    [(("width", "width"), "data", "model"), (("heads", "hidden"), "model", "data")],
+)
+def test_a_weight_is_refused_only_where_one_mesh_axis_would_split_it_twice(
+    paxlite, names, axis, other_axis
+):
+    block = ["--gin_import=tests.user_code", "--gin.BLOCK=@Annotated()"]
+    block += [f"--gin.Annotated.names={names}", "--gin.CHECKPOINT_POLICY=save_nothing"]
+    block += ["--gin.SHARDING_TOLERANCE=1"]
+    status, _, error = paxlite("config", *block, f"--gin.ICI_MESH_SHAPE={{'{axis}': 2}}")
+    assert status == 2
+    assert f"layers/mixing [128, 128] is annotated {names}, which asks the mesh's {axis}" in error
+    assert paxlite("config", *block, f"--gin.ICI_MESH_SHAPE={{'{other_axis}': 2}}")[0] == 0

@@ -1,0 +1,202 @@
+"""Refuses an optimizer that cannot mean here what its authors meant, and warns of one that differs.
+
+It goes by the types in the state and by what depends on what in a traced update. So it sees through
+any factory, and computes nothing.
+"""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.extend.core import JaxprEqn, primitives
+
+from paxlite import jaxprs, shadows, weight_decay
+from paxlite.errors import InputError, blamed_on_input
+from paxlite.layers.stack import Weights
+from paxlite.optimizer import Optimizer
+
+logger = logging.getLogger(__name__)
+
+_NEEDS_LOSS = "needs the loss, but an optimizer is given only gradients and weights"
+_LINE_SEARCH = (
+    "a line search, as optax.lbfgs has, which needs the loss at points of its own choosing. "
+    "Choose another optimizer"
+)
+# By the type of its state: what a transformation is, why it cannot run, and the way out.
+_REFUSED = {
+    optax.LookaheadState: "optax.lookahead, which needs a fast and a slow set of weights. "
+    "Use its fast optimizer alone, or optax.contrib.schedule_free_adamw for averaged weights",
+    optax.ScaleByZoomLinesearchState: _LINE_SEARCH,
+    optax.ScaleByBacktrackingLinesearchState: _LINE_SEARCH,
+    optax.contrib.MomoState: f"optax.contrib.momo, which {_NEEDS_LOSS}. Use optax.sgd",
+    optax.contrib.MomoAdamState: f"optax.contrib.momo_adam, which {_NEEDS_LOSS}. Use optax.adamw",
+    optax.contrib.ReduceLROnPlateauState: f"optax.contrib.reduce_on_plateau, which {_NEEDS_LOSS}. "
+    "Lower the rate with LR_SCHEDULE",
+    optax.contrib.HutchinsonState: "optax.contrib.sophia's estimate of the Hessian, which needs to "
+    "call the loss. Choose another optimizer",
+    optax.contrib.DifferentiallyPrivateAggregateState: "optax.contrib.dpsgd, which needs each "
+    "example's gradient. It is given the batch's, so nothing would be private. Choose another "
+    "optimizer",
+}
+
+
+class _Source(NamedTuple):
+    """An input of an update."""
+
+    what: str  # "rate", "gradient" or "weight".
+    weight: str = ""
+
+
+_Sources = dict[str, frozenset[_Source]]  # By the name of a weight.
+
+
+def check(optimizer: Optimizer, parts: Mapping[str, Weights]) -> None:
+    """`parts` has the shapes of each tree of weights that the optimizer is given."""
+    doing = "calling LR_SCHEDULE with a traced step (if it makes a schedule, add () to it)"
+    with blamed_on_input(doing, "LR_SCHEDULE"):
+        jax.eval_shape(lambda: jnp.float32(optimizer.schedule(jnp.int32(0))).reshape(()))
+
+    name = f"OPTIMIZER, {getattr(optimizer.function, '__name__', 'your own')},"
+    trials = []
+    for part, weights in parts.items():
+        doing = f"an update with {name} given the weights of {part} alone,"
+        with blamed_on_input(doing, "OPTIMIZER"):
+            trial = _Trial(optimizer, weights)
+            if reason := next(_obstacles(trial), None):
+                raise InputError(f"{name} {reason}.", "OPTIMIZER")
+        trials.append(trial)
+    for difference in _differences(optimizer, trials):
+        logger.warning("%s %s.", name, difference)
+
+
+def _obstacles(trial: "_Trial") -> Iterator[str]:
+    """Those that the state shows come first, since with them an update cannot be traced."""
+    if trial.optimizer.function is optax.scale_by_rprop:
+        yield "is a part of an optimizer, and by itself climbs the loss. Use optax.rprop"
+    for state_type, reason in _REFUSED.items():
+        if trial.states(state_type):
+            yield f"uses {reason}"
+    if any(state.cache is None for state in trial.states(optax.contrib.SAMState)):
+        yield "uses optax.contrib.sam with opaque_mode, which needs to call the loss. Turn it off"
+
+    shadowed = shadows.find(shadows.by_name(trial.state)).keys() & shadows.by_name(trial.weights)
+    copies = [
+        getattr(s, kind.copies) for kind in shadows.KINDS for s in trial.states(kind.state_type)
+    ]
+    if len(jax.tree.leaves(copies)) != len(shadowed):
+        yield (
+            "nests or flattens optax.contrib.schedule_free or sam, so the weights for evaluation "
+            "cannot be found. Give each weight to one of them, as it is"
+        )
+    for weight, sources in trial.sources_of_changes.items():
+        if weight in shadowed and not sources:
+            yield (
+                f"freezes {weight} after optax.contrib.schedule_free or sam has moved its own "
+                "copy, which evaluation would use. Freeze it with optax.partition"
+            )
+
+
+def _differences(optimizer: Optimizer, trials: list["_Trial"]) -> Iterator[str]:
+    if not any(trial.follows_rate() for trial in trials):
+        yield "keeps the first step's rate, so LR_SCHEDULE will not change it"
+    if any(trial.looks_across_weights() for trial in trials):
+        yield (
+            "looks across weights, as clip_by_global_norm and Prodigy do. It sees one layer at a "
+            "time, so each layer has its own norm or step size. For clipping, CLIP_NORM is global"
+        )
+    may_decay_twice = optimizer.adds_decay and not (
+        optimizer.takes_decay or optimizer.is_from_optax
+    )
+    if may_decay_twice and any(trial.decays() for trial in trials):
+        yield (
+            f"seems to decay the weights itself, and WEIGHT_DECAY, {optimizer.weight_decay:g}, is "
+            "added to that. For one decay, set WEIGHT_DECAY = 0, or let the factory take "
+            "weight_decay and mask and hand them on"
+        )
+    if any(trial.states(optax.AddNoiseState) for trial in trials):
+        yield "starts each layer from the same key, so all layers get the same noise"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Trial:
+    """An optimizer, traced on the shapes of one tree of weights."""
+
+    optimizer: Optimizer
+    weights: Weights
+
+    @functools.cached_property
+    def state(self) -> optax.OptState:
+        return jax.eval_shape(self.optimizer.init, self.weights)
+
+    def states(self, state_type: type) -> list[Any]:
+        """The parts of the state that have this type, at any depth."""
+        return list(_nodes(self.state, state_type))
+
+    @functools.cached_property
+    def sources_of_changes(self) -> _Sources:
+        """Of the second update, since an estimate that one makes may show only in the next."""
+
+        def second_changes(rate: jax.Array, gradients: Any, weights: Any, state: Any) -> Any:
+            _, state = self.optimizer.update(gradients, state, weights, rate)
+            own = self.optimizer.own_update(gradients, state, weights, rate)
+            return shadows.by_name(own.changes)
+
+        return self._sources(second_changes, _tests_finiteness)
+
+    def follows_rate(self) -> bool:
+        return any(_Source("rate") in sources for sources in self.sources_of_changes.values())
+
+    def looks_across_weights(self) -> bool:
+        return any(
+            source.what != "rate" and source.weight != weight
+            for weight, sources in self.sources_of_changes.items()
+            for source in sources
+        )
+
+    def decays(self) -> bool:
+        """Whether a matrix's step depends on its entries. LAMB's depends only on their norm."""
+
+        def steps(rate: jax.Array, gradients: Any, weights: Any, state: Any) -> Any:
+            return self.optimizer.own_update(gradients, state, weights, rate).steps()
+
+        sources = self._sources(steps, _reduces)
+        matrices = weight_decay.matrices(self.weights)
+        return any(_Source("weight", name) in sources[name] for name in matrices)
+
+    def _sources(
+        self, function: Callable[..., dict[str, Any]], stops: Callable[[JaxprEqn], bool]
+    ) -> _Sources:
+        rate = jax.ShapeDtypeStruct((), jnp.float32)
+        trace = jax.make_jaxpr(function, return_shape=True)
+        traced, results = trace(rate, self.weights, self.weights, self.state)
+        names = shadows.by_name(self.weights)
+        marks = [frozenset([_Source("rate")])]
+        for what in ("gradient", "weight"):
+            marks += [frozenset([_Source(what, name)]) for name in names]
+        marks += [frozenset()] * len(jax.tree.leaves(self.state))
+        found = jaxprs.spread(traced.jaxpr, marks, stops)
+        return dict(zip(sorted(results), found, strict=True))
+
+
+def _nodes(tree: Any, node_type: type) -> Iterator[Any]:
+    if isinstance(tree, node_type):
+        yield tree
+    children = jax.tree.leaves(tree, is_leaf=lambda node: node is not tree)
+    for child in children:
+        if child is not tree:
+            yield from _nodes(child, node_type)
+
+
+def _tests_finiteness(eqn: JaxprEqn) -> bool:
+    """A step that is not finite never reaches the optimizer, so such a test decides nothing."""
+    return eqn.primitive is primitives.is_finite_p
+
+
+def _reduces(eqn: JaxprEqn) -> bool:
+    is_reduction = eqn.primitive in (primitives.reduce_sum_p, primitives.reduce_max_p)
+    return is_reduction or jaxprs.is_product(eqn)
