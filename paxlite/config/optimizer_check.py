@@ -4,6 +4,7 @@ It goes by the types in the state and by what depends on what in a traced update
 any factory, and computes nothing.
 """
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -131,7 +132,8 @@ class _Trial:
 
     @functools.cached_property
     def state(self) -> optax.OptState:
-        return jax.eval_shape(self.optimizer.init, self.weights)
+        with _without_absls_log():  # `lookahead` complains there, before it can be refused.
+            return jax.eval_shape(self.optimizer.init, self.weights)
 
     def states(self, state_type: type) -> list[Any]:
         """The parts of the state that have this type, at any depth."""
@@ -181,6 +183,16 @@ class _Trial:
         marks += [frozenset()] * len(jax.tree.leaves(self.state))
         found = jaxprs.spread(traced.jaxpr, marks, stops)
         return dict(zip(sorted(results), found, strict=True))
+
+
+@contextlib.contextmanager
+def _without_absls_log() -> Iterator[None]:
+    absl, drop = logging.getLogger("absl"), lambda record: False
+    absl.addFilter(drop)
+    try:
+        yield
+    finally:
+        absl.removeFilter(drop)
 
 
 def _nodes(tree: Any, node_type: type) -> Iterator[Any]:

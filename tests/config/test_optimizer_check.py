@@ -70,8 +70,9 @@ SOUND = {
 
 
 @pytest.mark.parametrize("words", REFUSED)
-def test_what_cannot_work_is_refused_by_name(verdict, words):
+def test_what_cannot_work_is_refused_by_name(verdict, words, caplog):
     said = verdict(factory_of(REFUSED[words]))
+    assert caplog.text == ""
     assert said.startswith("refused: ")
     assert words in said
 
