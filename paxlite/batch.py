@@ -14,6 +14,12 @@ class Batch(NamedTuple):
     segment_ids: Any  # Which document of the row each token is from, from 1; 0 is padding.
     positions: Any  # From 0 in each segment.
 
+    @property
+    def prompt_tokens(self) -> Any:
+        """How many targets go on with their document, but do not count."""
+        own, following = self.segment_ids[..., :-1], self.segment_ids[..., 1:]
+        return ((own > 0) & (own == following) & ~self.counted[..., :-1]).sum()
+
     @classmethod
     def blank(cls, rows: int, length: int) -> "Batch":
         """Padding alone, in a view that takes no memory."""

@@ -113,6 +113,10 @@ class Range:
     high: float = 2**63 - 1
 
 
+INT32_MAX = 2**31 - 1  # On the devices, steps are counted and arrays are indexed in 32 bits.
+
+Size = Annotated[int, Range(f"from 1 to {INT32_MAX}", 1, INT32_MAX)]
+Step = Annotated[int, Range(f"from 0 to {INT32_MAX}", 0, INT32_MAX)]
 Count = Annotated[int, Range("at least 1", 1)]
 SmallCount = Annotated[int, Range("from 1 to 4096", 1, 4096)]
 Natural = Annotated[int, Range("at least 0", 0)]

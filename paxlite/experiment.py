@@ -6,11 +6,11 @@ from typing import Annotated
 import numpy as np
 
 from paxlite.data.dataset import Data
-from paxlite.errors import Count, InputError, Natural, Positive, Range, Seed
+from paxlite.errors import INT32_MAX, Count, InputError, Natural, Positive, Range, Seed
 from paxlite.hardware.compiler_options import Options
 from paxlite.hardware.mesh import MeshShape, MeshSpec
 from paxlite.layers.language_model import LanguageModel
-from paxlite.optimizer import LAST_STEP, Optimizer
+from paxlite.optimizer import Optimizer
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages.layout import Layout
 from paxlite.stages.pipelining import Pipelining
@@ -20,7 +20,7 @@ from paxlite.stages.pipelining import Pipelining
 class Training:
     """The training loop's settings. `gin/base.gin` has each one's default and meaning."""
 
-    max_steps: Annotated[int, Range(f"from 1 to {LAST_STEP}", 1, LAST_STEP)]
+    max_steps: Count
     seed: Seed
     summary_interval_steps: Count
     eval_interval_steps: Natural
@@ -37,6 +37,15 @@ class Training:
     def check_timeout_seconds(self) -> float:
         """For a check of the hardware, which does much less than a step."""
         return min(self.step_timeout_seconds or 600, 600)
+
+    def check_can_finish(self) -> None:
+        """Only training needs this, so any run's checkpoints can be evaluated and exported."""
+        if self.max_steps > INT32_MAX:
+            raise InputError(
+                f"MAX_STEPS is {self.max_steps}, but steps are counted in 32 bits. Give "
+                f"{INT32_MAX} at most.",
+                "MAX_STEPS",
+            )
 
     def __post_init__(self) -> None:
         steps = self.profile_steps

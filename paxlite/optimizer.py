@@ -4,20 +4,17 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from paxlite import shadows, weight_decay
-from paxlite.errors import Fraction, InputError, NonNegative, Positive, Range
+from paxlite.errors import Fraction, InputError, NonNegative, Positive, Step
 from paxlite.weight_decay import Update
 
 Schedule = Callable[[Any], Any]  # From the number of steps taken to the learning rate.
-
-LAST_STEP = 2**31 - 1  # Schedules and Optax's optimizers count steps in 32 bits.
-Step = Annotated[int, Range(f"from 0 to {LAST_STEP}", 0, LAST_STEP)]
 
 _MASKS = ("weight_decay_mask", "mask")  # Optax's names for the weights that a decay applies to.
 

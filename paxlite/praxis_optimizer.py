@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from paxlite.errors import Fraction, InputError, NonNegative, Positive, Probability
-from paxlite.optimizer import Step
+from paxlite.errors import Fraction, InputError, NonNegative, Positive, Probability, Step
 
 
 def praxis_adam(

@@ -38,7 +38,8 @@ class Summary(NamedTuple):
     """A step's figures, from before its update. Every stage has the same ones."""
 
     loss: Any
-    tokens: Any
+    tokens: Any  # Those that the loss counts.
+    prompt_tokens: Any
     grad_norm: Any
     learning_rate: Any
     skipped: Any
@@ -70,10 +71,10 @@ class TrainStep:
     ) -> tuple[State, Summary]:
         """Applies the gradients of a summed loss."""
         runtime = self.executor.runtime
-        shares = [
-            runtime.call(stage.share, stage.own(gradients), tally if HEAD in stage.units else None)
-            for stage in self._stages
-        ]
+        shares = []
+        for stage, given in zip(self._stages, inputs, strict=True):
+            at_head = (tally, given.batch) if HEAD in stage.units else None
+            shares.append(runtime.call(stage.share, stage.own(gradients), at_head))
         # Summed in one place, so that every stage has the same figures to the bit.
         total = runtime.call(self._total, [runtime.send(share, 0) for share in shares])
         totals = [runtime.send(total, number) for number in range(len(self._stages))]
@@ -158,16 +159,19 @@ class _Stage:
         }
 
     @staticmethod
-    def _share(gradients: ByUnit, tally: jax.Array | None) -> jax.Array:
-        """This stage's share of the summed loss, the token count and the squared norm."""
-        loss_and_tokens = jnp.zeros(2) if tally is None else tally.sum(axis=0)
-        return jnp.append(loss_and_tokens, optax.tree.norm(gradients, squared=True))
+    def _share(gradients: ByUnit, at_head: tuple[jax.Array, Batch] | None) -> jax.Array:
+        """This stage's share of the summed loss, both counts of tokens and the squared norm."""
+        sums = jnp.zeros(3)
+        if at_head:
+            tally, batch = at_head
+            sums = jnp.append(tally.sum(axis=0), batch.prompt_tokens)
+        return jnp.append(sums, optax.tree.norm(gradients, squared=True))
 
     def _update(
         self, state: State, gradients: ByUnit, totals: jax.Array, seed_and_step: jax.Array
     ) -> tuple[State, Summary]:
         optimizer = self.step.optimizer
-        loss_sum, tokens, squared_norm = totals
+        loss_sum, tokens, prompt_tokens, squared_norm = totals
         per_token = 1 / jnp.maximum(tokens, 1)
         loss, norm = loss_sum * per_token, jnp.sqrt(squared_norm) * per_token
         scale = per_token
@@ -187,7 +191,7 @@ class _Stage:
             name: _layer_by_layer(unit, update)(state[name], gradients[name])
             for name, unit in self.units.items()
         }
-        return new_state, Summary(loss, tokens, norm, learning_rate, ~finite)
+        return new_state, Summary(loss, tokens, prompt_tokens, norm, learning_rate, ~finite)
 
     def _evaluation_weights(self, state: State) -> ByUnit:
         state = self._on_devices(state)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from paxlite.checkpoints import arrays, checksum, identity, pieces, store
+from paxlite.checkpoints import arrays, checksum, evaluation_weights, identity, pieces, store
 from paxlite.checkpoints.damage import TRY_AGAIN, DamagedError
 from paxlite.checkpoints.manifest import FILE_NAME, Manifest
 from paxlite.errors import InputError, StorageError
@@ -119,7 +119,10 @@ class Restorer:
                 share = [*checksum.of_piece(piece), piece.data.size]
                 sums[pieces.name_of(piece.path)] += [share] * holders
 
-        state = self.taken(fill)
+        if self.weights_only:
+            state = self.taken(evaluation_weights.filled_by(fill, manifest.arrays))
+        else:
+            state = self.taken(fill)
         by_process = cluster.gather_on_leader(sums)
         cluster.on_leader(lambda: _verify(manifest, list(by_process.values())))
         return Restored(path, manifest, state)

@@ -37,6 +37,8 @@ def train(given: FlagValues) -> int:
 def print_config(given: FlagValues) -> int:
     loaded = startup.load(given, startup.run_files(given, defaults_will_do=True))
     loaded.check()
+    with loaded.placing_errors():
+        loaded.experiment.training.check_can_finish()
     if options := loaded.experiment.compiler_options:
         backend.use_no_accelerator()
         with loaded.placing_errors():

@@ -5,11 +5,11 @@ import logging
 import flax.linen as nn
 
 from paxlite.config import optimizer_check, sharding_check
-from paxlite.errors import InputError, blamed_on_input
+from paxlite.errors import INT32_MAX, InputError, blamed_on_input
 from paxlite.experiment import Experiment
 from paxlite.hardware import accelerators
 from paxlite.hardware.mesh import Shape
-from paxlite.layers import Attention, FeedForward, remat, sizes
+from paxlite.layers import Attention, FeedForward, remat
 from paxlite.layers.language_model import shapes_of
 from paxlite.stages.pipelining import work_of
 
@@ -93,8 +93,8 @@ def _check_batch(experiment: Experiment, mesh: Shape) -> None:
     microbatches = experiment.pipelining.num_microbatches
     unit = microbatches * mesh.replica * mesh.data
     macro = "BATCH_SIZE" if experiment.data.batch_size else "PERCORE_BATCH_SIZE"
-    if rows > sizes.LARGEST:
-        raise InputError(f"{macro} gives {rows} rows. Give {sizes.LARGEST} at most.", macro)
+    if rows > INT32_MAX:
+        raise InputError(f"{macro} gives {rows} rows. Give {INT32_MAX} at most.", macro)
     if rows % unit:
         raise InputError(
             f"{macro} gives {rows} rows, which do not divide into NUM_MICROBATCHES "

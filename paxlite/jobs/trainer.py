@@ -20,7 +20,7 @@ from paxlite.run.profiler import Profiler
 from paxlite.run.run_folder import RunFolder
 from paxlite.run.stopping import StopRequests, Watchdog
 from paxlite.storage import paths
-from paxlite.train_step import State, weights_of
+from paxlite.train_step import State
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ class Trainer:
 
     def __init__(self, job: Job) -> None:
         self.job, self.training = job, job.experiment.training
+        self.training.check_can_finish()
         self.rows = job.training_rows()
         evaluates = job.experiment.data.eval_files and self.training.eval_interval_steps
         self.held_out = job.held_out_rows() if evaluates else None
@@ -155,9 +156,8 @@ class Trainer:
         if self.held_out and self._is_due(self.training.eval_interval_steps):
             self.monitor.catch_up()
             with self.stop.on_failure(), self.clock.spent_on("evaluation"):
-                score = evaluation.score(
-                    self.job, weights_of(self.state), self.held_out, interrupted
-                )
+                evaluated = self.job.train_step.evaluation_weights(self.state)
+                score = evaluation.score(self.job, evaluated, self.held_out, interrupted)
                 if score:
                     logger.info("step %d  held-out loss %.3f", self.step, score.loss)
                     self.metrics.write({"step": self.step, "eval_loss": score.loss})

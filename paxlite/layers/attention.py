@@ -5,12 +5,11 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from paxlite.errors import Count, InputError, Positive
+from paxlite.errors import Count, InputError, Positive, Size
 from paxlite.hardware.sharding import constrain
 from paxlite.layers.kernels import Kernel, PlatformAttention
 from paxlite.layers.linear import Linear, fused
 from paxlite.layers.positions import Rotary
-from paxlite.layers.sizes import Size
 
 
 class Attention(nn.Module):

@@ -8,10 +8,9 @@ import flax.linen as nn
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from paxlite.errors import Positive
+from paxlite.errors import Positive, Size
 from paxlite.hardware.sharding import constrain
 from paxlite.layers.linear import Linear
-from paxlite.layers.sizes import Size
 
 
 class FeedForward(nn.Module):

@@ -15,13 +15,12 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from paxlite import jaxprs
 from paxlite.batch import Batch
-from paxlite.errors import Count, InputError, Positive, SmallCount
+from paxlite.errors import Count, InputError, Positive, Size, SmallCount
 from paxlite.layers import stack
 from paxlite.layers.attention import Attention
 from paxlite.layers.embedding import TABLE, Embedding, Head
 from paxlite.layers.kernels import Kernel, Problem
 from paxlite.layers.repeat import Repeat
-from paxlite.layers.sizes import Size
 from paxlite.layers.stack import ROW_STREAM, Call, Weights
 from paxlite.policy import Policy
 

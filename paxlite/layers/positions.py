@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxlite.errors import Positive
+from paxlite.errors import Positive, Size
 from paxlite.hardware.sharding import constrain
 from paxlite.layers.linear import matrix_init
-from paxlite.layers.sizes import Size
 
 
 class LearnedPositions(nn.Module):

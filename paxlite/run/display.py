@@ -59,7 +59,8 @@ class Steps(terminal.Progress):
             self._recent_seconds.append(row["step_seconds"])
             seconds = statistics.fmean(self._recent_seconds)
             left = datetime.timedelta(seconds=round(min(seconds * (self.total - step), 1e12)))
-            line += f"  {row['tokens'] / seconds:,.0f} tokens/s  {seconds:.3g} s/step"
+            tokens = row["tokens_per_second"] * row["step_seconds"]  # With the prompts.
+            line += f"  {tokens / seconds:,.0f} tokens/s  {seconds:.3g} s/step"
             line += f"  MFU {row['mfu']:.1%}" if row["mfu"] else ""
             line += f"  {left} left"
         self.show(step, line, always=step in (self._first, self.total))

@@ -49,7 +49,7 @@ class Monitor:
             "learning_rate": summary.learning_rate,
             "tokens": int(summary.tokens),
             "step_seconds": seconds,
-            "tokens_per_second": summary.tokens / seconds,
+            "tokens_per_second": (summary.tokens + summary.prompt_tokens) / seconds,
             "mfu": self.ideal_seconds and self.ideal_seconds / seconds,
         }
         self.report(row | {"skipped": True} if summary.skipped else row)

@@ -10,6 +10,7 @@ import pytest
 from paxlite.data import dataset
 from paxlite.data.dataset import Data, Dataset
 from paxlite.errors import InputError
+from tests import plain, runs
 
 
 def rows_of(tmp_path, lines, length, packed=True):
@@ -60,3 +61,11 @@ def test_text_beside_examples_counts_in_full_and_may_be_cut(tmp_path):
 def test_what_cannot_be_trained_on_is_refused(tmp_path, line, message):
     with pytest.raises(InputError, match=message):
         rows_of(tmp_path, [line], 4)
+
+
+def test_the_speed_counts_the_prompts_and_the_loss_does_not(paxlite, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "12345", "completion": "6"}\n')
+    assert paxlite(*runs.light("run", TRAIN_FILES="a.jsonl", MAX_STEPS=1))[0] == 0
+    (row,) = plain.metrics(tmp_path / "run")
+    assert row["tokens"] == 8 * 2
+    assert row["tokens_per_second"] * row["step_seconds"] == pytest.approx(8 * 6)
