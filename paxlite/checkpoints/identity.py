@@ -1,13 +1,18 @@
 """What makes a model the same model, and how two runs' settings differ."""
 
+import ast
 import dataclasses
 import enum
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paxlite.layers import Attention
+from paxlite.layers import Attention, Rotary
 from paxlite.layers.language_model import LanguageModel
+
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_PART = re.compile(rf"{_STRING}|%(?P<macro>[\w./]+)|(?P<reference>@[\w./]+(\(\))?)")
 
 _NOT_THE_MODEL = {
     # How it is initialised, trained or computed.
@@ -48,7 +53,25 @@ def _settings(path: str, value: Any) -> Iterator[tuple[str, str]]:
 
 
 def changes(old: Mapping[str, str], new: Mapping[str, str], absent: str | None = None) -> list[str]:
-    """The settings that differ. One that only one side has counts only if `absent` words it."""
+    """The settings that differ. One that only one side has counts only if `absent` words it.
+
+    Those of rotary positions do not count: changing them is how a model's context is extended.
+    """
+    rotary = _rotary_settings(old)
+    return _differing({k: v for k, v in old.items() if k not in rotary}, new, absent)
+
+
+def rotary_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """What `changes` passes over, between two models as `describe` gives them."""
+    return _differing(_rotary_settings(old), _rotary_settings(new), absent=None)
+
+
+def _rotary_settings(settings: Mapping[str, str]) -> dict[str, str]:
+    owners = tuple(f"{path}." for path, text in settings.items() if text == Rotary.__name__)
+    return {path: text for path, text in settings.items() if path.startswith(owners)}
+
+
+def _differing(old: Mapping[str, str], new: Mapping[str, str], absent: str | None) -> list[str]:
     pairs = ((name, old.get(name, absent), new.get(name, absent)) for name in {**old, **new})
     return [f"{name}: {a} -> {b}" for name, a, b in pairs if a != b and None not in (a, b)]
 
@@ -62,3 +85,15 @@ def bindings(config: str) -> dict[str, str]:
     """Each value of a resolved config, as it is written there."""
     lines = (line for line in config.split("\n") if not line.startswith("import "))
     return dict(line.partition(" = ")[::2] for line in lines if " = " in line)
+
+
+def setting(config: str, name: str) -> object:
+    """A binding's value, through its macros. A reference, which only running gives, is `...`."""
+    values = bindings(config)
+
+    def in_full(part: re.Match[str]) -> str:
+        if part["macro"]:
+            return _PART.sub(in_full, values.get(part["macro"], "..."))
+        return "..." if part["reference"] else part[0]
+
+    return ast.literal_eval(_PART.sub(in_full, values.get(name, "...")))

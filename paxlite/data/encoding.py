@@ -44,14 +44,29 @@ def encode(
 
 
 def _encode(batch: list[_Piece], tokenizer: Tokenizer) -> Stretch:
-    end, encoded, prompts = np.array([tokenizer.end_token]), [], []
+    encoded, prompts = [], []
     for context, text, is_last, prompt in batch:
         skipped = len(tokenizer.encode(context)) if context else 0
         tokens = tokenizer.encode(context + text)[skipped:]
-        encoded.append(np.concatenate([tokens, end]) if is_last else tokens)
+        encoded.append(_closed(tokens, text, tokenizer) if is_last else tokens)
         prompts.append(NO_PROMPT if prompt is None else _shared(tokenizer.encode(prompt), tokens))
     ends, lasts = np.cumsum([len(t) for t in encoded]), [piece.is_last for piece in batch]
     return Stretch(np.concatenate(encoded), ends[lasts], np.array(prompts)[lasts])
+
+
+def _closed(tokens: np.ndarray, text: str, tokenizer: Tokenizer) -> np.ndarray:
+    """With the tokens that close a document, but for those that its text has written."""
+    if not len(tokens):
+        return np.array(tokenizer.closing)
+    # A template may put a newline after the end token, and so does a text file.
+    if text[-1].isspace() and tokenizer.end_token in tokens[-_CONTEXT:]:
+        stripped = tokenizer.encode(text.rstrip()[-_CONTEXT:])
+        if tokenizer.end_token in stripped[-1:]:
+            return tokens
+    last, missing = int(tokens[-1]), tokenizer.closing
+    if last in missing:
+        missing = missing[missing.index(last) + 1 :]
+    return np.concatenate([tokens, missing]) if missing else tokens
 
 
 def _shared(prompt: np.ndarray, whole: np.ndarray) -> int:
@@ -75,7 +90,8 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
     """An empty document has no token to predict, and gives none."""
     if isinstance(document, Example):
-        yield from [_Piece("", "".join(document), True, document.prompt)] * any(document)
+        if any(document):
+            yield _Piece("", "".join(document), True, document.prompt)
         return
     context = text = ""
     for part in document:

@@ -1,29 +1,41 @@
-"""Tokenizers: bytes, a SentencePiece model, or a Hugging Face `tokenizer.json`."""
+"""Tokenizers: bytes, a SentencePiece model alone, or whatever `transformers` makes of a folder."""
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from paxlite.data.tokenizer_files import resolution, sentencepiece_json, side_files, tokenizer_json
 from paxlite.errors import InputError, gist
 from paxlite.storage import hub
 
-FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")  # In a folder, the first is taken.
-SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-# What published tokenizers call the token that ends a document.
+# In a folder, the first is taken.
+FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+SIDE_FILES = (
+    side_files.SETTINGS,
+    side_files.SPECIAL_TOKENS,
+    side_files.ADDED_TOKENS,
+    side_files.MERGES,
+    side_files.MODEL_CONFIG,
+    *side_files.CHAT_TEMPLATES,
+)
+# What published tokenizers call the token that ends a document, for those that name none.
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 
 
 class Tokenizer(Protocol):
     vocab_size: int
+    start: tuple[int, ...]  # What it puts before a document.
+    closing: tuple[int, ...]  # What follows a document. The last is the end token.
     end_token: int
     fingerprint: str  # Differs between any two tokenizers that give different tokens.
 
     def encode(self, text: str) -> np.ndarray:
-        """The tokens, after a start token if the tokenizer adds one, but with no end token."""
+        """The tokens, after `start` unless the text has written that, and without `closing`."""
 
     def decode(self, tokens: Sequence[int]) -> str: ...
 
@@ -32,6 +44,8 @@ class Bytes:
     """UTF-8 bytes. The end token is 255, which UTF-8 never uses."""
 
     vocab_size = 256
+    start: tuple[int, ...] = ()
+    closing: tuple[int, ...] = (255,)
     end_token = 255
     fingerprint = "bytes"
 
@@ -43,47 +57,62 @@ class Bytes:
 
 
 class SentencePiece:
-    def __init__(self, model: bytes, end_token: str | None, adds_start: bool) -> None:
-        import sentencepiece  # Imported here, like `tokenizers`, so that other runs do without.
-
-        self._model = sentencepiece.SentencePieceProcessor()
-        self._model.load_from_serialized_proto(model)
-        self.start = [self._model.bos_id()] * (adds_start and self._model.bos_id() >= 0)
-        self.vocab_size = self._model.vocab_size()
-        self.end_token = self._model.piece_to_id(end_token) if end_token else self._model.eos_id()
-        if self.end_token < 0 or (
-            end_token and self._model.id_to_piece(self.end_token) != end_token
-        ):
-            raise _no_end_token(end_token)
-        self.fingerprint = f"{hashlib.sha256(model).hexdigest()} {self.end_token} {self.start}"
+    def __init__(self, serialized: bytes, end_token: str | None) -> None:
+        self.model = sentencepiece_json.Model(serialized)
+        self._processor = self.model.processor
+        self.vocab_size: int = self._processor.vocab_size()
+        self.end_token: int = self._processor.eos_id()
+        if end_token:
+            self.end_token = self._processor.piece_to_id(end_token)
+            if self._processor.id_to_piece(self.end_token) != end_token:
+                raise _no_end_token(end_token)
+        elif self.end_token < 0:
+            raise _no_end_token(None)
+        self.start: tuple[int, ...] = ()
+        self.closing: tuple[int, ...] = (self.end_token,)
+        self.fingerprint = f"{hashlib.sha256(serialized).hexdigest()} {self.closing}"
 
     def encode(self, text: str) -> np.ndarray:
-        return np.array(self.start + self._model.encode(text), np.int64)
+        return np.array(self._processor.encode(text), np.int64)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._model.decode(list(tokens))
+        return self._processor.decode(list(tokens))
 
 
 class HuggingFace:
-    def __init__(self, model: bytes, end_token: str | None) -> None:
-        import tokenizers
+    def __init__(self, resolved: resolution.Resolved, end_token: str | None) -> None:
+        import tokenizers  # Imported here, so that other runs do without.
 
-        # Settings that a file was saved with would pad or cut each document.
-        settings = json.loads(model) | {"padding": None, "truncation": None}
-        loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
+        self.resolved = resolved
+        serialized, splits = json.dumps(resolved.content), resolved.splits_special_tokens
+        self._model: Any = tokenizers.Tokenizer.from_str(serialized)
+        self._options = {"add_special_tokens": False}
         # Version 1 encodes with a compiled tokenizer; version 0 has no such step.
-        self._model = loaded.compile() if hasattr(loaded, "compile") else loaded
-        self.vocab_size = 1 + max(self._model.get_vocab().values())
-        ends = map(self._model.token_to_id, [end_token] if end_token else _END_TOKENS)
-        if (end := next((token for token in ends if token is not None), None)) is None:
-            raise _no_end_token(end_token)
-        self.end_token: int = end
-        self._adds_end = self._model.encode("a").ids[-1:] == [self.end_token]
-        self.fingerprint = f"{hashlib.sha256(model).hexdigest()} {self.end_token}"
+        if hasattr(self._model, "compile"):
+            self._model = self._model.compile()
+            self._options["encode_special_tokens"] = splits
+        else:
+            self._model.encode_special_tokens = splits
+
+        ids = tokenizer_json.ids(resolved.content)
+        self.vocab_size = 1 + max(ids.values())
+        wanted = end_token or resolved.named.get("eos_token")
+        found = [name for name in ([wanted] if wanted else _END_TOKENS) if name in ids]
+        if not found:
+            raise _no_end_token(wanted)
+        self.end_token = ids[found[0]]
+        self.start, self.closing = tokenizer_json.frame(resolved.content)
+        if self.closing[-1:] != (self.end_token,):
+            self.closing += (self.end_token,)
+        digest = hashlib.sha256(serialized.encode()).hexdigest()
+        version = tokenizers.__version__.partition(".")[0]  # The two differ on a few texts.
+        self.fingerprint = f"{digest} {self.closing} {splits} {version}"
 
     def encode(self, text: str) -> np.ndarray:
-        tokens = np.array(self._model.encode(text).ids, np.int64)
-        return tokens[:-1] if self._adds_end else tokens
+        tokens = self._model.encode(text, **self._options).ids
+        if self.start and self.start[0] not in tokens[:1]:
+            tokens = [*self.start, *tokens]
+        return np.array(tokens, np.int64)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._model.decode(list(tokens))
@@ -91,9 +120,15 @@ class HuggingFace:
 
 def file_of(vocab_path: str) -> Path:
     """The tokenizer's file, given as itself, as its folder, or as a model's name on the Hub."""
-    path = hub.folder(vocab_path, [*FILES, *SIDE_FILES], "VOCAB_PATH")
-    found = (path / name for name in FILES if (path / name).exists())
-    return next(found, path / FILES[0]) if path.is_dir() else path
+    wanted = [*FILES, *SIDE_FILES, f"{side_files.CHAT_TEMPLATE_FOLDER}/"]
+    path = hub.folder(vocab_path, wanted, "VOCAB_PATH")
+    found = (path / name for name in FILES if os.path.lexists(path / name))
+    return next(found, path / FILES[0]) if os.path.isdir(path) else path
+
+
+def side_files_of(file: Path) -> side_files.SideFiles:
+    """`transformers` looks only for `FILES`, so the class that a folder names is no other's."""
+    return side_files.read(file.parent, with_class=file.name in FILES)
 
 
 def load(vocab_path: str | None, end_token: str | None = None) -> Tokenizer:
@@ -104,26 +139,32 @@ def load(vocab_path: str | None, end_token: str | None = None) -> Tokenizer:
                 "END_TOKEN is set, but not VOCAB_PATH. Set both or neither.", "END_TOKEN"
             )
         return Bytes()
-    path = file_of(vocab_path)
+    file = file_of(vocab_path)
+    if not os.path.exists(file):
+        raise _not_loaded(file, _why_missing(vocab_path))
     try:
-        model = path.read_bytes()
-        # Neither kind of file says all about a document's ends. The one beside it may.
-        beside = path.with_name(SIDE_FILES[0])
-        config = json.loads(beside.read_bytes()) if beside.exists() else {}
-        if path.suffix.lower() != ".json":
-            return SentencePiece(model, end_token, bool(config.get("add_bos_token")))
-        token = config.get("eos_token")
-        return HuggingFace(
-            model, end_token or (token["content"] if isinstance(token, dict) else token)
-        )
+        side = side_files_of(file)
+        if file.suffix.lower() != ".json" and not side.are_present:
+            return SentencePiece(file.read_bytes(), end_token)
+        return HuggingFace(resolution.resolve(file, side, end_token), end_token)
     except (InputError, ImportError):
         raise
     except Exception as error:  # The two libraries raise plain `Exception`s and `RuntimeError`s.
-        raise InputError(
-            f"VOCAB_PATH names {path}, which cannot be loaded: {gist(error)}. "
-            "Give a SentencePiece model, a tokenizer.json, or None for bytes.",
-            "VOCAB_PATH",
-        ) from error
+        raise _not_loaded(file, f"{gist(error)}.") from error
+
+
+def _why_missing(vocab_path: str) -> str:
+    if hub.is_name(vocab_path) or os.path.isdir(os.path.expanduser(vocab_path)):
+        return f"its folder has none of {', '.join(FILES)}."
+    return hub.absence(vocab_path)
+
+
+def _not_loaded(file: Path, reason: str) -> InputError:
+    return InputError(
+        f"VOCAB_PATH names {file}, which cannot be loaded: {reason} "
+        "Give a SentencePiece model, a tokenizer.json, or None for bytes.",
+        "VOCAB_PATH",
+    )
 
 
 def _no_end_token(given: str | None) -> InputError:

@@ -1,6 +1,7 @@
 """What a model computes, in the terms that our layers and the published families share."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -8,8 +9,16 @@ import jax
 
 from paxlite.errors import InputError
 from paxlite.layers import Attention, DecoderBlock, FeedForward, Rotary
+from paxlite.layers.blockwise import BlockwiseAttention
+from paxlite.layers.kernels import (
+    CudnnAttention,
+    Kernel,
+    MosaicGpuAttention,
+    PlatformAttention,
+    SplashAttention,
+)
 from paxlite.layers.language_model import LanguageModel
-from paxlite.layers.positions import LearnedPositions
+from paxlite.layers.positions import LearnedPositions, RotaryScaling
 
 BIASES = ("qkv_bias", "out_bias", "feed_forward_bias", "norm_bias")
 # By the name in a config: the function in `jax.nn`, and for GELU, whether it is approximate.
@@ -50,6 +59,12 @@ class Architecture:
         pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
         return [f"{name} is {own}, not {theirs}" for name, own, theirs in pairs if own != theirs]
 
+    def with_rotary_of(self, other: "Architecture") -> "Architecture":
+        """The same weights serve with other rotary settings: that is how context is extended."""
+        if self.rotary and other.rotary:
+            return dataclasses.replace(self, rotary=other.rotary)
+        return self
+
 
 def of_model(model: LanguageModel) -> Architecture:
     block: Any = _stock(model.block, "BLOCK", DecoderBlock)
@@ -65,6 +80,10 @@ def of_model(model: LanguageModel) -> Architecture:
     if (model.positions is None) == (attention.rotary is None):
         raise _unlike("it has both learned and rotary positions, or neither")
     positions = model.positions and _stock(model.positions, "its positions", LearnedPositions)
+    if attention.rotary:
+        rotary = _stock(attention.rotary, "its rotary embedding", Rotary)
+        if rotary.scaling:
+            _stock(rotary.scaling, "its rotary scaling", RotaryScaling)
     function = getattr(feed_forward.activation, "func", feed_forward.activation)
     names = [name for name, _ in ACTIVATIONS.values() if getattr(jax.nn, name) is function]
     if not names:
@@ -87,6 +106,17 @@ def of_model(model: LanguageModel) -> Architecture:
         feed_forward_bias=feed_forward.use_bias,
         norm_bias=getattr(norm, "use_bias", False),
     )  # type: ignore[misc]
+
+
+def unknown_kernels(kernel: Kernel) -> Iterator[Kernel]:
+    """The user's own among those that `kernel` may call. Each of ours is plain causal attention."""
+    if type(kernel) is PlatformAttention:
+        for each in (kernel.tpu, kernel.gpu, kernel.other):
+            yield from unknown_kernels(each)
+    elif type(kernel) in (CudnnAttention, MosaicGpuAttention, SplashAttention):
+        yield from unknown_kernels(kernel.fallback)  # type: ignore[attr-defined]
+    elif type(kernel) is not BlockwiseAttention:
+        yield kernel
 
 
 def as_gin(a: Architecture) -> list[str]:
@@ -118,7 +148,9 @@ def as_gin(a: Architecture) -> list[str]:
         if scaling := a.rotary.scaling:
             settings["Rotary.scaling"] = "@RotaryScaling()"
             settings |= {f"RotaryScaling.{name}": value for name, value in vars(scaling).items()}
-    return ["include 'llama.gin'"] * a.gated + [f"{k} = {value}" for k, value in settings.items()]
+    return ["include 'gin/llama.gin'"] * a.gated + [
+        f"{k} = {value}" for k, value in settings.items()
+    ]
 
 
 def _stock(part: Any, what: str, *kinds: type) -> Any:

@@ -82,7 +82,6 @@ _GPT2 = Family(
     required={
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
-        "add_cross_attention": False,
         "n_special": 0,
     },
     prefix="transformer.",
@@ -139,15 +138,16 @@ _LLAMA = Family(
 )
 _MISTRAL = _LLAMA._replace(
     class_name="MistralForCausalLM",
-    fields=_ROTARY_FIELDS | {"sliding_window": ("window", 4096)},
+    fields=_ROTARY_FIELDS
+    | {"sliding_window": ("window", 4096), "max_position_embeddings": ("context", 131072)},
     required={**_LLAMA.required, "attention_bias": False, "mlp_bias": False},
 )
 _QWEN2 = _LLAMA._replace(
     class_name="Qwen2ForCausalLM",
-    fields=_ROTARY_FIELDS,
+    fields=_ROTARY_FIELDS | {"max_position_embeddings": ("context", 32768)},
     fixed={"qkv_bias": True},
     required={**_LLAMA.required, "use_sliding_window": False, "use_mrope": False},
-    idle=("sliding_window", "max_window_layers"),
+    idle=(*_LLAMA.idle, "sliding_window", "max_window_layers"),
 )
 
 # By `model_type`. A model is exported as the first that can express it.

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from paxlite.storage import hub, paths
 logger = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # Constants, not weights.
 
@@ -40,14 +42,15 @@ CHECKPOINTS_TO_KEEP = 2"""
 
 
 def is_published(given: str) -> bool:
-    return hub.is_name(given) or Path(given, CONFIG).expanduser().exists()
+    return hub.is_name(given) or os.path.exists(os.path.expanduser(Path(given, CONFIG)))
 
 
 class Published:
     def __init__(self, given: str, *macros: str) -> None:
         """`given` is a folder or a name. Only its config is read so far."""
         self.given, self._macros = given, macros
-        self.folder = hub.folder(given, [CONFIG, INDEX, "generation_config.json"], *macros)
+        hub.check_exists(given, *macros)
+        self.folder = hub.folder(given, [CONFIG, INDEX, GENERATION_CONFIG], *macros)
         self.config = self._json(CONFIG)
         try:
             self.family, self.architecture = configs.read(self.config)
@@ -63,6 +66,14 @@ class Published:
             logger.warning("%s has none of %s. Set VOCAB_PATH.", place, ", ".join(tokenizers.FILES))
         context = self.architecture.context
         return "\n".join([*lines, _FINE_TUNING.format(length=min(256, context), context=context)])
+
+    @property
+    def generation_config(self) -> configs.Config:
+        """Early models keep it in their config."""
+        if (self.folder / GENERATION_CONFIG).exists():
+            return self._json(GENERATION_CONFIG)
+        names = (*configs.GENERATION, "bos_token_id", "eos_token_id", "pad_token_id")
+        return {name: self.config[name] for name in names if self.config.get(name) is not None}
 
     @functools.cached_property
     def dtype(self) -> str:

@@ -1,130 +1,141 @@
-"""Writes any of our tokenizers as the `tokenizer.json` that `transformers` loads."""
+"""Writes any of our tokenizers as a folder from which `transformers` gets the same ids."""
 
-import base64
 import itertools
-import json
-import logging
 import shutil
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from paxlite.data import tokenizers
+from paxlite.data.tokenizer_files import classes, side_files
+from paxlite.data.tokenizer_files import tokenizer_json as tj
+from paxlite.data.tokenizer_files.resolution import Resolved
+from paxlite.data.tokenizer_files.tokenizer_json import Added, Json
+from paxlite.data.tokenizers import Tokenizer
+from paxlite.errors import InputError
 from paxlite.huggingface.writing import write_json
 
-logger = logging.getLogger(__name__)
+_PROBES = (
+    "It's 12:30 in Zürich, isn't it? THE 2024 answer costs $1,234.56.",
+    "def f(x):\n\treturn x**2  # Two spaces.\r\n\n    pass\n",
+    " a space before, and two after  ",
+    "東京, Москва, Αθήνα, 🙂",
+    "cafe\u0301, \ufb01n, \uff21, no\u00a0break",
+)
+# Settings that the written tokenizer.json has taken in, or that lead back to the old folder.
+_SPENT = (
+    *("added_tokens_decoder", "add_bos_token", "add_eos_token", "extra_special_tokens"),
+    *("auto_map", "name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_file"),
+)
+_USUAL = {
+    "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
 
-_PROBE = "It's 12:30 in Zürich,  isn't it?\n\tdef f(x): return x**2  # 東京"
-_SPACE = "\u2581"  # SentencePiece's mark for one.
+
+def write(folder: Path, vocab_path: str | None, tokenizer: Tokenizer, length: int = 0) -> None:
+    """A limit that the tokenizer has on the length of a text is raised to `length`."""
+    resolved, settings = _resolved(tokenizer), dict(_USUAL)
+    if vocab_path and isinstance(tokenizer, tokenizers.HuggingFace):
+        source = tokenizers.file_of(vocab_path)
+        carried = tokenizers.side_files_of(source).settings
+        settings |= {name: value for name, value in carried.items() if name not in _SPENT}
+        _copy_chat_templates(source.parent, folder)
+
+    special: Json = resolved.named | {"eos_token": _end_name(resolved, tokenizer)}
+    special["additional_special_tokens"] = resolved.extra
+    settings |= special
+    # With any other class, or none, `transformers` would rebuild the tokenizer in its own way.
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings["split_special_tokens"] = resolved.splits_special_tokens
+    limit = settings.get("model_max_length")
+    if isinstance(limit, int | float) and limit < length:
+        settings["model_max_length"] = length
+
+    write_json(folder / "tokenizer.json", resolved.content)
+    write_json(folder / side_files.SETTINGS, settings)
+    write_json(folder / side_files.SPECIAL_TOKENS, {k: v for k, v in special.items() if v})
 
 
-def write(folder: Path, vocab_path: str | None, tokenizer: tokenizers.Tokenizer) -> None:
-    source = vocab_path and tokenizers.file_of(vocab_path)
-    config: dict[str, Any] = {}
-    if source and isinstance(tokenizer, tokenizers.HuggingFace):
-        content = json.loads(source.read_bytes())
-        for beside in filter(Path.exists, map(source.with_name, tokenizers.SIDE_FILES)):
-            shutil.copyfile(beside, folder / beside.name)
-            config = (
-                json.loads(beside.read_bytes())
-                if beside.name == tokenizers.SIDE_FILES[0]
-                else config
+def goes_with(model_type: str, tokenizer: Tokenizer) -> bool:
+    """Beside some models, `transformers` rebuilds any tokenizer as their usual one."""
+    imposed = classes.IMPOSED.get(model_type)
+    if imposed is None:
+        return True
+    return isinstance(tokenizer, tokenizers.HuggingFace) and tokenizer.resolved.kind is imposed
+
+
+def check(folder: Path, tokenizer: Tokenizer) -> None:
+    """Refuses a folder that, read with all its side files, gives other ids than `tokenizer`."""
+    written = tokenizers.load(str(folder))
+    if written.fingerprint == tokenizer.fingerprint:
+        return
+    for text in _probes(tokenizer):
+        ours = [*tokenizer.encode(text).tolist(), *tokenizer.closing]
+        theirs = [*written.encode(text).tolist(), *written.closing]
+        # The two libraries round scores differently, so of equal spellings each may take another.
+        if sorted(ours) == sorted(theirs):
+            continue
+        if isinstance(tokenizer, tokenizers.HuggingFace):
+            raise InputError(
+                f"`transformers` reads an end token's name as that token wherever it is, and this "
+                f"run does not: {text!r} would be {theirs}, not {ours}. To export it all the same, "
+                f"name it as eos_token in a {side_files.SETTINGS} beside a copy of the tokenizer.",
+                "VOCAB_PATH",
+                "END_TOKEN",
             )
-    else:
-        content = _of_sentencepiece(source.read_bytes()) if source else _of_bytes()
-
-    vocab = content["model"]["vocab"]
-    names = (
-        {i: t for t, i in vocab.items()}
-        if isinstance(vocab, dict)
-        else dict(enumerate(t for t, _ in vocab))
-    )
-    names |= {token["id"]: token["content"] for token in content["added_tokens"]}
-    if isinstance(tokenizer, tokenizers.SentencePiece) and tokenizer.start:
-        content["post_processor"] = _starting_with(names[tokenizer.start[0]], tokenizer.start)
-    write_json(folder / "tokenizer.json", content)
-    # Without a class, `transformers` would rebuild the tokenizer as the family's usual one.
-    usual = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    write_json(
-        folder / tokenizers.SIDE_FILES[0],
-        usual | config | {"eos_token": names[tokenizer.end_token]},
-    )
-    if not np.array_equal(tokenizers.load(str(folder)).encode(_PROBE), tokenizer.encode(_PROBE)):
-        logger.warning("The exported tokenizer does not always give the tokens of %s.", source)
+        raise _not_convertible(f"{text!r} would be {theirs}, not {ours}")
 
 
-def _file(model: dict[str, Any], special: dict[int, str], **parts: Any) -> dict[str, Any]:
-    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    added = [{"id": i, "content": text, "special": True} | plain for i, text in special.items()]
-    none = dict.fromkeys(["truncation", "padding", "normalizer", "pre_tokenizer", "post_processor"])
-    return {"version": "1.0", "added_tokens": added, "model": model} | none | parts
+def _probes(tokenizer: Tokenizer) -> list[str]:
+    symbols = []
+    if isinstance(tokenizer, tokenizers.SentencePiece):
+        symbols = [symbol.replace(tj.SPACE, " ") for symbol in tokenizer.model.user_defined]
+    elif isinstance(tokenizer, tokenizers.HuggingFace):
+        symbols = [tokenizer.decode([tokenizer.end_token])]
+    return [*_PROBES, *(f"{s}a{s}b {s} c{s}{s}{s}" for s in symbols)]
 
 
-def _of_bytes() -> dict[str, Any]:
+def _resolved(tokenizer: Tokenizer) -> Resolved:
+    """Bytes and SentencePiece read a special token's name as plain text, so their files must."""
+    if isinstance(tokenizer, tokenizers.HuggingFace):
+        return tokenizer.resolved
+    if isinstance(tokenizer, tokenizers.SentencePiece):
+        model = tokenizer.model
+        if model.kind not in ("UNIGRAM", "BPE"):
+            raise _not_convertible(f"it is a {model.kind.lower()} model")
+        return Resolved(model.faithful(), dict(model.named), [], splits_special_tokens=True)
+    return Resolved(_of_bytes(), {}, [], splits_special_tokens=True)
+
+
+def _of_bytes() -> Json:
     """GPT-2's way to name each byte by a printable character, with no merges."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     spare = map(chr, itertools.count(256))
     names = [chr(byte) if byte in printable else next(spare) for byte in range(256)]
     end = tokenizers.Bytes.end_token
-    names[end] = "<0xFF>"  # Not a usual marker, which in a text would stop being plain bytes.
-    model = {"type": "BPE", "vocab": {name: i for i, name in enumerate(names)}, "merges": []}
-    options = dict.fromkeys(["add_prefix_space", "trim_offsets", "use_regex"], False)
-    level = {"type": "ByteLevel"} | options
-    return _file(model, {end: names[end]}, pre_tokenizer=level, decoder=level)
+    names[end] = "<0xFF>"
+    model = tj.bpe({name: byte for byte, name in enumerate(names)}, [])
+    level = tj.byte_level(use_regex=False)
+    return tj.with_added(tj.file(model, pre_tokenizer=level, decoder=level), [Added(names[end])])
 
 
-def _of_sentencepiece(serialized: bytes) -> dict[str, Any]:
-    from sentencepiece import sentencepiece_model_pb2
+def _end_name(resolved: Resolved, tokenizer: Tokenizer) -> str:
+    names = {index: name for name, index in tj.ids(resolved.content).items()}
+    return names[tokenizer.end_token]
 
-    proto: Any = sentencepiece_model_pb2.ModelProto.FromString(serialized)
-    trainer, rules, pieces = proto.trainer_spec, proto.normalizer_spec, proto.pieces
-    model: dict[str, Any] = {"byte_fallback": trainer.byte_fallback}
-    if trainer.model_type == trainer.BPE:
-        # A piece is the merge of any two that make it up, and the earlier piece is merged first.
-        ids = {each.piece: index for index, each in enumerate(pieces)}
-        cuts = (
-            (p.piece[:i], p.piece[i:])
-            for p in pieces
-            if p.type == p.NORMAL
-            for i in range(len(p.piece))
-        )
-        merges = [list(pair) for pair in cuts if pair[0] in ids and pair[1] in ids]
-        model |= {"type": "BPE", "vocab": ids, "merges": merges, "fuse_unk": True}
-        model["unk_token"] = pieces[trainer.unk_id].piece
-    else:
-        model |= {"type": "Unigram", "vocab": [[p.piece, p.score] for p in pieces]}
-        model["unk_id"] = trainer.unk_id
 
-    charsmap = base64.b64encode(rules.precompiled_charsmap).decode()
-    steps: list[Any] = [{"type": "Precompiled", "precompiled_charsmap": charsmap}] * bool(charsmap)
-    steps += [_replace("Regex", r"\A +| +\z| (?= )", "")] * rules.remove_extra_whitespaces
-    steps += [{"type": "Prepend", "prepend": _SPACE}] * rules.add_dummy_prefix
-    join = [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * rules.add_dummy_prefix
-    return _file(
-        model,
-        {i: p.piece for i, p in enumerate(pieces) if p.type in (p.CONTROL, p.UNKNOWN)},
-        normalizer=_sequence("normalizers", *steps, _replace("String", " ", _SPACE)),
-        decoder=_sequence("decoders", _replace("String", _SPACE, " "), *join, *strip),
+def _copy_chat_templates(source: Path, folder: Path) -> None:
+    templates = [source / name for name in side_files.CHAT_TEMPLATES]
+    templates += (source / side_files.CHAT_TEMPLATE_FOLDER).glob("*.jinja")
+    for template in filter(Path.exists, templates):
+        copy = folder / template.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(template, copy)
+
+
+def _not_convertible(reason: str) -> InputError:
+    return InputError(
+        f"no tokenizer.json gives the ids of this SentencePiece model: {reason}. To get the "
+        "weights, export with --gin.VOCAB_PATH=None --gin.END_TOKEN=None, then delete the "
+        "tokenizer's files and set eos_token_id yourself.",
+        "VOCAB_PATH",
     )
-
-
-def _starting_with(name: str, ids: list[int]) -> dict[str, Any]:
-    start = {"SpecialToken": {"id": name, "type_id": 0}}
-    one, two = ([start, {"Sequence": {"id": part, "type_id": 0}}] for part in "AB")
-    tokens = {name: {"id": name, "ids": ids, "tokens": [name]}}
-    return {
-        "type": "TemplateProcessing",
-        "single": one,
-        "pair": one + two,
-        "special_tokens": tokens,
-    }
-
-
-def _replace(kind: str, pattern: str, content: str) -> dict[str, Any]:
-    return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
-
-
-def _sequence(kind: str, *steps: Any) -> dict[str, Any]:
-    return {"type": "Sequence", kind: list(steps)}

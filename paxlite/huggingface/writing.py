@@ -22,6 +22,9 @@ def write_tensors(
     """`fill` gives the weights whose paths are `present`. The others are zeros."""
     from safetensors.numpy import save_file
 
+    for earlier in [*folder.glob("model*.safetensors"), folder / INDEX]:
+        earlier.unlink(missing_ok=True)  # From a checkpoint that could not be read to its end.
+
     def joined(tensor: Tensor) -> np.ndarray:
         whole = (slice(None),) * len(tensor.shape)
         parts = [

@@ -1,76 +1,124 @@
 """`paxlite export`: a run's weights, config and tokenizer, as a Hugging Face folder."""
 
-import ast
+import dataclasses
 import logging
-import shutil
-import tempfile
 from pathlib import Path
+from typing import Any
 
-from paxlite.checkpoints import identity, pieces
+from paxlite.checkpoints import pieces
 from paxlite.data import tokenizers
-from paxlite.errors import InputError
-from paxlite.huggingface import architecture, configs, vocabularies, writing
-from paxlite.huggingface.reading import CONFIG, Published, is_published
-from paxlite.jobs import weights
+from paxlite.data.tokenizers import Tokenizer
+from paxlite.huggingface import architecture, configs, output_folder, vocabularies, writing
+from paxlite.huggingface.architecture import Architecture
+from paxlite.huggingface.configs import Config
+from paxlite.huggingface.reading import CONFIG, GENERATION_CONFIG, Published
+from paxlite.jobs import ancestry, weights
 from paxlite.jobs.job import Job
-from paxlite.storage import paths
 
 logger = logging.getLogger(__name__)
 
 
 def run(job: Job, output_dir: str, dtype: str | None) -> Path:
     """The folder appears whole or not at all. Without a `dtype`, the weights keep their own."""
-    target, data = Path(output_dir).expanduser().resolve(), job.experiment.data
-    if "://" in output_dir or (target.exists() and (target.is_file() or any(target.iterdir()))):
-        raise InputError(f"--output_dir is {output_dir}. Give a local folder that is new or empty.")
+    target, data = output_folder.checked(output_dir), job.experiment.data
     own = architecture.of_model(job.experiment.model)
-    tokenizer = tokenizers.load(data.vocab_path, data.end_token)
-    origin = _origin(job, own)
-    ends = {"bos_token_id": None, "eos_token_id": tokenizer.end_token}
-    config = origin.config if origin else configs.written(own) | ends
-    family, published = configs.read(config)
-    present = pieces.stored_arrays(job.executor.units, job.train_step.shapes)
+    _warn_of_unknown_kernel(job)
+    earlier_length, origin = ancestry.trace(job.experiment.checkpointing.init_from)
+    if origin and origin.architecture.with_rotary_of(own) != own:
+        origin = None
+    tokenizer: Tokenizer | None = tokenizers.load(data.vocab_path, data.end_token)
+    if origin and not data.vocab_path and not _can_be_of_bytes(origin):
+        tokenizer = None
+    config = _config(own, origin, tokenizer)
 
-    def write(fill: pieces.Fill, own_dtype: str) -> None:
-        writing.write_tensors(
-            folder, list(family.tensors(published)), present, fill, dtype or own_dtype
-        )
+    with output_folder.staged(target) as folder:
+        step, dtype = _write_weights(job, folder, config, dtype)
         # `transformers` reads the first from version 5, and the second before it.
-        dtypes = dict.fromkeys(["dtype", "torch_dtype"], dtype or own_dtype)
-        writing.write_json(folder / CONFIG, config | dtypes)
-
-    with paths.storage_errors(f"write {target}", "Give another --output_dir.", InputError):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as beside:
-            (folder := Path(beside, "model")).mkdir()
-            weights.newest(job, write)
-            if data.vocab_path or not origin or own.vocab <= tokenizer.vocab_size:
-                vocabularies.write(folder, data.vocab_path, tokenizer)
-            if origin and (settings := origin.folder / "generation_config.json").exists():
-                shutil.copyfile(settings, folder / settings.name)
-            folder.replace(target)
+        config = config | {"dtype": dtype, "torch_dtype": dtype}
+        if own.rotary:
+            own_length = ancestry.longest_rows(job.folder, step) if job.folder else 0
+            config = configs.with_context(config, max(own.context, own_length, earlier_length))
+        _write_settings(folder, config, origin, tokenizer, data.vocab_path)
     return target
 
 
-def _origin(job: Job, own: architecture.Architecture) -> Published | None:
-    """The published model that the run started from, whose config knows its full context."""
-    given = job.experiment.checkpointing.init_from
-    try:
-        for _ in range(16):  # It may have started from a run that did.
-            given = _init_from_of(given) if given and not is_published(given) else given
-        origin = Published(given) if given and is_published(given) else None
-    except InputError as error:
-        logger.warning("The config is written anew, since %s", error)
-        return None
-    return origin if origin and origin.architecture == own else None
+def _warn_of_unknown_kernel(job: Job) -> None:
+    block: Any = job.experiment.model.block
+    if list(architecture.unknown_kernels(block.attention.kernel)):
+        logger.warning(
+            "ATTENTION_KERNEL is your own, and an export cannot carry it: `transformers` will "
+            "compute plain causal attention. If your kernel does anything else, the logits differ."
+        )
 
 
-def _init_from_of(run: str) -> str | None:
-    """The `INIT_FROM` of a run folder, or of the run that a checkpoint lies in."""
-    path = paths.resolve(run)
-    with paths.storage_errors(f"read {run}", "", InputError):
-        for file in (path / "config.gin", path.parent.parent / "config.gin"):
-            if file.exists():
-                value = identity.bindings(file.read_text()).get("INIT_FROM", "")
-                return ast.literal_eval(value) if value.startswith(("'", '"')) else None
-    return None
+def _can_be_of_bytes(origin: Published) -> bool:
+    """A larger vocabulary has a tokenizer of its own, even if this run was not given it."""
+    fits = origin.architecture.vocab <= tokenizers.Bytes.vocab_size
+    return fits and vocabularies.goes_with(origin.config["model_type"], tokenizers.Bytes())
+
+
+def _config(own: Architecture, origin: Published | None, tokenizer: Tokenizer | None) -> Config:
+    """That of the published model if there is one, since it knows the full context."""
+    config: Config
+    if not origin:
+        config = configs.written(own) | {"bos_token_id": None}
+    elif own.rotary and own.rotary != origin.architecture.rotary:
+        config = configs.with_rotary(origin.config, own.rotary)
+    else:
+        config = origin.config
+    if tokenizer and not vocabularies.goes_with(config["model_type"], tokenizer):
+        logger.info(
+            "`transformers` would give a Qwen2 model other ids than this tokenizer's, so the model "
+            "is written as a Llama, whose further biases are zeros."
+        )
+        as_llama = dataclasses.replace(configs.read(config)[1], out_bias=True)
+        config = configs.written(as_llama) | {"bos_token_id": None}
+    return config
+
+
+def _write_weights(job: Job, folder: Path, config: Config, dtype: str | None) -> tuple[int, str]:
+    """Returns their step, and the dtype that they were written in."""
+    family, published = configs.read(config)
+    tensors = list(family.tensors(published))
+    present = pieces.stored_arrays(job.executor.units, job.train_step.shapes)
+    dtypes = []
+
+    def write(fill: pieces.Fill, own_dtype: str) -> None:
+        """It is called again if a checkpoint fails it, and starts afresh."""
+        dtypes.append(dtype or own_dtype)
+        writing.write_tensors(folder, tensors, present, fill, dtypes[-1])
+
+    step = weights.newest(job, write).step
+    return step, dtypes[-1]
+
+
+def _write_settings(
+    folder: Path,
+    config: Config,
+    origin: Published | None,
+    tokenizer: Tokenizer | None,
+    vocab_path: str | None,
+) -> None:
+    context = configs.read(config)[1].context
+    old_context = origin.architecture.context if origin else 0
+    generation = origin.generation_config if origin else {}
+    generation = configs.with_longer_limits(generation, old_context, context)
+    if tokenizer:
+        config, generation = _with_ends(config, tokenizer), _with_ends(generation, tokenizer)
+    writing.write_json(folder / CONFIG, config)
+    if generation:
+        writing.write_json(folder / GENERATION_CONFIG, generation)
+    if tokenizer:
+        vocabularies.write(folder, vocab_path, tokenizer, context if context > old_context else 0)
+        vocabularies.check(folder, tokenizer)
+
+
+def _with_ends(config: Config, tokenizer: Tokenizer) -> Config:
+    """A list of tokens that end generation keeps its others."""
+    ends: Config = {"eos_token_id": tokenizer.end_token}
+    if isinstance(listed := config.get("eos_token_id"), list):
+        is_listed = tokenizer.end_token in listed
+        ends["eos_token_id"] = listed if is_listed else [tokenizer.end_token, *listed]
+    if tokenizer.start:
+        ends["bos_token_id"] = tokenizer.start[0]
+    return config | ends

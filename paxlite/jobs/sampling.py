@@ -13,6 +13,7 @@ import numpy as np
 from paxlite.batch import Batch
 from paxlite.data import tokenizers
 from paxlite.errors import InputError
+from paxlite.huggingface.architecture import unknown_kernels
 from paxlite.jobs import weights
 from paxlite.jobs.job import Job
 from paxlite.layers import Attention, DecoderBlock, stack
@@ -65,15 +66,16 @@ def choose(logits: np.ndarray, options: Options, random: np.random.Generator) ->
 class Decoder:
     """Gives the next token's logits, for a row that only ever grows, up to `length`.
 
-    A block of the user's own has no cache, so it is given the whole row each time.
+    A block or a kernel of the user's own has no cache, so it is given the whole row each time.
     """
 
     def __init__(self, model: LanguageModel, by_unit: ByUnit, length: int) -> None:
         self._model, self._weights, self._length, self._seen = model, by_unit, length, 0
         block: Any = model.block
         self._cache = None
-        if type(block) is DecoderBlock and type(attention := block.attention) is Attention:
-            _, kv_heads, width = attention.head_shape(model.model_dims)
+        is_stock = type(block) is DecoderBlock and type(block.attention) is Attention
+        if is_stock and not list(unknown_kernels(block.attention.kernel)):
+            _, kv_heads, width = block.attention.head_shape(model.model_dims)
             self._cache = jnp.zeros((model.num_layers, 2, 1, length, kv_heads, width), model.dtype)
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:

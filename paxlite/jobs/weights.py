@@ -4,8 +4,9 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from paxlite.checkpoints import identity
 from paxlite.checkpoints.pieces import Fill
-from paxlite.checkpoints.restore import Restorer
+from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.data.tokenizers import Bytes
 from paxlite.errors import InputError
 from paxlite.hardware import cluster
@@ -14,6 +15,7 @@ from paxlite.huggingface.reading import Published, is_published
 from paxlite.jobs.job import Job
 from paxlite.run.run_folder import RunFolder
 from paxlite.stages.executor import ByUnit
+from paxlite.storage import hub
 from paxlite.train_step import weights_of
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ def newest(job: Job, take: Take | None = None) -> Loaded:
     own = job.folder and restorer.newest(RunFolder(job.folder).checkpoints, job.checkpoint_step)
     if own:
         logger.info("The weights come from %s.", own.path)
+        _warn_of_rotary_changes(job, own)
         return Loaded(own.manifest.step, weights_of(own.state or {}))
     if not job.experiment.checkpointing.init_from:
         raise InputError(
@@ -44,12 +47,14 @@ def newest(job: Job, take: Take | None = None) -> Loaded:
 def initial(job: Job, take: Take | None = None) -> ByUnit:
     """Those that `INIT_FROM` names."""
     source: Any = job.experiment.checkpointing.init_from
+    cluster.on_leader(lambda: hub.check_exists(source, "INIT_FROM"))
     if cluster.on_leader(lambda: is_published(source)):
         published = cluster.together(lambda: _fitting(job, Published(source, "INIT_FROM")))
         dtype = cluster.together(lambda: published.dtype)
         state = _restorer(job, take, dtype).taken(published.fill)
     else:
         restored = _restorer(job, take, "float32").of_other_run(source)
+        _warn_of_rotary_changes(job, restored)
         source, state = restored.path, restored.state
     logger.info("The weights come from %s.", source)
     return weights_of(state or {})
@@ -60,14 +65,23 @@ def _restorer(job: Job, take: Take | None, dtype: str) -> Restorer:
     return Restorer(job.train_step, job.config, weights_only=True, take=with_dtype)
 
 
+def _warn_of_rotary_changes(job: Job, restored: Restored) -> None:
+    described = identity.describe(job.experiment.model)
+    if changes := identity.rotary_changes(restored.manifest.model, described):
+        logger.warning("Changed since %s was saved:\n  %s", restored.path, "\n  ".join(changes))
+
+
 def _fitting(job: Job, published: Published) -> Published:
     own = architecture.of_model(job.experiment.model)
-    if differences := own.differences(published.architecture):
+    if differences := own.differences(published.architecture.with_rotary_of(own)):
         raise InputError(
             f"this is not the model that {published.given} holds: its {'; '.join(differences)}. "
             "Use the settings that `paxlite import` prints.",
             "INIT_FROM",
         )
+    if own.rotary != published.architecture.rotary:
+        change = f"{published.architecture.rotary} -> {own.rotary}"
+        logger.warning("Changed from %s:\n  %s", published.given, change)
     if not job.experiment.data.vocab_path and published.architecture.vocab > Bytes.vocab_size:
         logger.warning(
             "VOCAB_PATH is None, so text is read as bytes, not as %s reads it.", published.given

@@ -4,7 +4,9 @@
 """
 
 import contextlib
+import csv
 import gzip
+import io
 import json
 import os
 import random
@@ -77,6 +79,31 @@ def test_text(tmp_path, name, pack, plainly):
     for data in damaged(path, lambda: read(path), [text] if name == "a.txt" else TEXTS):
         with or_refused(path):
             assert read(path) == plainly(data)
+
+
+def table_texts(data):
+    """Damage may leave a row blank, or the header's names in capitals."""
+    header, *rows = (row for row in csv.reader(io.StringIO(lines_of(data))) if "".join(row).strip())
+    return [row[[name.strip().lower() for name in header].index("text")] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "plainly"),
+    [
+        ("a.csv", "text,id\n" + "".join(f'"{text}",1\n' for text in TEXTS), table_texts),
+        (
+            "a.json",
+            json.dumps([{"text": text} for text in TEXTS]),
+            lambda data: [row["text"] for row in json.loads(data)],
+        ),
+    ],
+    ids=["csv", "json"],
+)
+def test_tables_and_arrays(tmp_path, name, content, plainly):
+    (path := tmp_path / name).write_text(content)
+    for data in damaged(path, lambda: read(path), TEXTS):
+        with or_refused(path):
+            assert read(path) == (plainly(data) if data else [])
 
 
 def test_parquet(tmp_path):

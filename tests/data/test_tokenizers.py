@@ -10,7 +10,10 @@ import pytest
 import sentencepiece
 
 from paxlite.data import encoding, tokenizers
+from paxlite.data.readers import Example
+from paxlite.data.tokenizer_files import tokenizer_json
 from paxlite.errors import InputError
+from tests.data.tokenizer_samples import END, IM_END, START, byte_level, folder, pieces
 
 
 def encoded(tokenizer, *parts):
@@ -109,3 +112,50 @@ def test_a_long_document_in_pieces_gives_the_tokens_of_the_whole(
     assert encoded(tokenizer, *parts) == list(
         np.append(tokenizer.encode(text), tokenizer.end_token)
     )
+
+
+@pytest.fixture(params=["tokenizer.json", "tokenizer.model", "Llama's tokenizer.model"])
+def starting(request, tmp_path):
+    """A tokenizer that puts `<s>` before a text, and whose end token is `</s>`."""
+    settings = {"add_bos_token": True, "eos_token": "</s>"}
+    if request.param.startswith("Llama"):
+        settings["tokenizer_class"] = "LlamaTokenizer"
+    files = {"tokenizer.model": pieces("llama"), "tokenizer_config.json": settings}
+    if request.param == "tokenizer.json":
+        files["tokenizer.json"] = byte_level("<s>")
+    return tokenizers.load(folder(tmp_path, files))
+
+
+@pytest.mark.parametrize("words", [2, 5000])
+@pytest.mark.parametrize("template", ["{}", "<s>{}", "{}</s>", "<s>{}</s>", "<s>{}</s>\n"])
+def test_a_document_has_one_start_and_one_end(starting, template, words, monkeypatch):
+    monkeypatch.setattr(encoding, "_PIECE", 2000)
+    tokens = encoded(starting, template.format("a b" * words))
+    assert (tokens[0], tokens.count(tokens[0])) == (*starting.start, 1)
+    assert (starting.end_token in tokens[-3:], tokens.count(starting.end_token)) == (True, 1)
+
+
+def test_an_example_has_one_start_and_one_end(starting):
+    with ThreadPoolExecutor(1) as pool:
+        (stretch,) = encoding.encode([Example("<s>a:", " b</s>")], starting, pool, 1)
+    tokens = stretch.tokens.tolist()
+    assert (tokens.count(*starting.start), tokens.count(starting.end_token)) == (1, 1)
+    assert starting.decode(tokens[stretch.prompts[0] :]).strip() == "b"
+
+
+def test_an_end_token_within_a_document_does_not_close_it(tmp_path):
+    tokenizer = tokenizers.load(folder(tmp_path, {"tokenizer.json": byte_level("<s>")}), "</s>")
+    assert encoded(tokenizer, "b</s><s>b\n") == [START, 98, END, START, 98, 10, END]
+
+
+def test_a_user_defined_end_token_comes_once(tmp_path):
+    tokenizer = tokenizers.load(folder(tmp_path, {"tokenizer.model": pieces("bpe")}), "<|im_end|>")
+    assert encoded(tokenizer, "a<|im_end|>") == encoded(tokenizer, "a")
+
+
+def test_a_tokenizers_own_end_comes_once_before_another_end_token(tmp_path, monkeypatch):
+    monkeypatch.setattr(encoding, "_PIECE", 2000)
+    content = tokenizer_json.with_frame(byte_level(), None, "</s>")
+    tokenizer = tokenizers.load(folder(tmp_path, {"tokenizer.json": content}), "<|im_end|>")
+    assert encoded(tokenizer, "b." * 5000) == [*b"b." * 5000, END, IM_END]
+    assert encoded(tokenizer, "b</s>") == [98, END, IM_END]

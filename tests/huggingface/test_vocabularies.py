@@ -7,7 +7,9 @@ import pytest
 import sentencepiece
 
 from paxlite.data import tokenizers
+from paxlite.errors import InputError
 from paxlite.huggingface import vocabularies
+from tests.data.tokenizer_samples import byte_level, folder, pieces
 
 PARAGRAPHS = [*Path(json.__file__).read_text().split("\n\n"), "ça va, ÿ?", "a<|endoftext|>b"]
 PIECES = {
@@ -54,3 +56,61 @@ def test_in_transformers(original, tmp_path):
         assert converted.encode(text) == original.encode(text).tolist()
     ended = converted.decode([*original.encode("the end"), original.end_token])
     assert ended.endswith("the end" + converted.eos_token)
+
+
+WITH_SYMBOLS = [*PARAGRAPHS, "<sep>a -- b---c <sep> d<|im_end|>\n", "a<s>b <0xFF>"]
+
+
+def exported(tmp_path, files, end_token=None):
+    """The tokenizer of `files`, which is written to `tmp_path`."""
+    source = folder(tmp_path / "source", files)
+    tokenizer = tokenizers.load(source, end_token)
+    vocabularies.write(tmp_path, source, tokenizer)
+    vocabularies.check(tmp_path, tokenizer)
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "judge", ["tokenizers", pytest.param("transformers", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("end_token", [None, "<|im_end|>"])
+@pytest.mark.parametrize("kind", ["llama", "bpe", "t5"])
+def test_user_defined_symbols_stay_whole(tmp_path, kind, end_token, judge):
+    ours = exported(tmp_path, {"tokenizer.model": pieces(kind)}, end_token)
+    stock = sentencepiece.SentencePieceProcessor(model_proto=pieces(kind))
+    if judge == "transformers":
+        theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(tmp_path)
+        assert theirs.eos_token_id == ours.end_token
+    else:
+        theirs = tokenizers.load(str(tmp_path))
+        assert theirs.end_token == ours.end_token
+    for text in WITH_SYMBOLS:
+        assert list(theirs.encode(text)) == ours.encode(text).tolist() == stock.encode(text)
+
+
+@pytest.mark.parametrize(("kind", "reason"), [("char", "a char model"), ("suffix", "would be")])
+def test_a_model_whose_conversion_differs_is_refused(tmp_path, kind, reason):
+    with pytest.raises(InputError, match=f"no tokenizer.json gives the ids .*{reason}"):
+        exported(tmp_path, {"tokenizer.model": pieces(kind)})
+
+
+@pytest.mark.parametrize("name", [None, "T5Tokenizer"])
+def test_a_symbol_as_the_end_token_is_read_as_its_export_reads_it(tmp_path, name):
+    files = {"tokenizer.model": pieces("t5"), "tokenizer_config.json": {"tokenizer_class": name}}
+    ours, text = exported(tmp_path, files, "<|im_end|>"), "a<|im_end|>b"
+    assert tokenizers.load(str(tmp_path)).encode(text).tolist() == ours.encode(text).tolist()
+
+
+def test_an_end_token_that_would_change_other_tokens_is_refused(tmp_path):
+    assert exported(tmp_path, {"tokenizer.json": byte_level()}, "Ċ").end_token == ord("\n")
+    with pytest.raises(InputError, match="reads an end token's name as that token"):
+        exported(tmp_path, {"tokenizer.json": byte_level()}, "a")
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model"])
+def test_chat_templates_are_carried(tmp_path, name):
+    templates = {"chat_template.jinja": "one", "additional_chat_templates/tools.jinja": "two"}
+    model = byte_level() if name == "tokenizer.json" else pieces("llama")
+    exported(tmp_path, {name: model, "tokenizer_config.json": {"chat_template": "3"}} | templates)
+    assert {name: (tmp_path / name).read_text() for name in templates} == templates
+    assert json.loads((tmp_path / "tokenizer_config.json").read_text())["chat_template"] == "3"
