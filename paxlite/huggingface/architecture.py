@@ -148,9 +148,9 @@ def as_gin(a: Architecture) -> list[str]:
         if scaling := a.rotary.scaling:
             settings["Rotary.scaling"] = "@RotaryScaling()"
             settings |= {f"RotaryScaling.{name}": value for name, value in vars(scaling).items()}
-    return ["include 'gin/llama.gin'"] * a.gated + [
-        f"{k} = {value}" for k, value in settings.items()
-    ]
+    lines = [f"{name} = {value}" for name, value in settings.items()]
+    # With `gin/`, since the user may have saved an earlier import as llama.gin.
+    return ["include 'gin/llama.gin'", *lines] if a.gated else lines
 
 
 def _stock(part: Any, what: str, *kinds: type) -> Any:

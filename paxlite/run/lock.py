@@ -20,7 +20,7 @@ from typing import NamedTuple
 import psutil
 from etils import epath
 
-from paxlite.errors import InputError, RunError
+from paxlite.errors import InputError, StorageError
 from paxlite.storage import paths
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Lock:
     def check(self) -> None:
         """Refuses to go on if another run took the folder while this one stood still."""
         if not self._renewer.is_alive() or not self.path.exists():
-            raise RunError(
+            raise StorageError(
                 f"this run has lost its lock on {self.path.parent}, so another may be writing "
                 f"there. That happens when a run stands still for over {LEASE_SECONDS:g} seconds."
             )

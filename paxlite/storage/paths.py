@@ -7,6 +7,7 @@ or renames. So those go through `children`, `remove` and `move`.
 import contextlib
 import errno
 import glob
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ def resolve(given: str) -> epath.Path:
     if given.startswith("gs://"):
         # Another process changes what a listing shows, so a cached one would be wrong.
         fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+        logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs a traceback, then raises.
         return epath.Path(given)
     if "://" in given:
         raise InputError(f"{given} is neither a folder nor a gs:// path. Mount it, or use those.")
