@@ -9,7 +9,7 @@ import pytest
 from paxlite import config
 from paxlite.cli import flags
 from paxlite.config import names
-from paxlite.data import formats
+from paxlite.data import json_rows, kinds, readers
 from tests import runs
 from tests.data.test_readers import read
 
@@ -75,11 +75,12 @@ def test_the_gin_examples_load(tmp_path):
 
 
 def test_the_example_of_a_data_format_reads_its_rows(tmp_path, monkeypatch):
-    (example,) = (b for b in blocks(MANUAL, "python") if b.startswith("# paxlite/data/formats.py"))
-    monkeypatch.setattr(formats, "READERS", dict(formats.READERS))
-    exec(example, dict(vars(formats)))
-    (tmp_path / "a.csv").write_text('id,text\n1,"a,\nb"\n2,c\n')
-    assert read(tmp_path / "a.csv") == ["a,\nb", "c"]
+    (example,) = (b for b in blocks(MANUAL, "python") if b.startswith("def lines("))
+    exec(example, names := dict(vars(json_rows)))
+    monkeypatch.setitem(kinds._BY_SUFFIX, ".lines", "lines")
+    monkeypatch.setitem(readers._READERS, "lines", names["lines"])
+    (tmp_path / "a.lines").write_text("a\nb")
+    assert read(tmp_path / "a.lines") == ["a\n", "b"]
 
 
 def test_every_macro_flag_command_and_bindable_name_is_documented():

@@ -13,7 +13,6 @@ from tests import runs
 PARTS = ["[1]", "[!a]", "[", "*", "**", "?", "%20", "%s", "%", "#", " ", "{0}", "$HOME", "@2", "'"]
 PARTS += [
     '"',
-    "\\",
     ",",
     "=",
     ";",
@@ -30,12 +29,12 @@ PARTS += [
 
 
 def names(seed):
-    """Four names, which together have every part."""
-    parts = random.Random(seed).sample(PARTS, len(PARTS))
-    return [f"{n}{''.join(parts[n::4])}" for n in range(4)]
+    """Four names, which together have every part. Over four seeds, each part has every use."""
+    parts = random.Random(seed // 4).sample(PARTS, len(PARTS))
+    return [f"{n}{''.join(parts[(n + seed) % 4 :: 4])}" for n in range(4)]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 4))))
 def test_any_name_will_do_for_a_run_its_data_its_cache_and_its_export(paxlite, unbroken, seed):
     run, data, cache, export = (f"{name}/{name}" for name in names(seed))
     Path(data).mkdir(parents=True)
@@ -57,3 +56,8 @@ def test_any_name_will_do_for_a_run_its_data_its_cache_and_its_export(paxlite, u
     assert status == 0, log
     assert json.loads(out)["loss"] == pytest.approx(runs.history(run)[-1]["eval_loss"], rel=1e-4)
     assert {path.name for path in Path().iterdir()} == {*names(seed), "imported.gin"}
+
+
+def test_a_backslash_in_a_run_folder_is_refused_before_anything_is_written(paxlite):
+    status, _, log = paxlite(*runs.light("a\\b"))
+    assert (status, "has a backslash" in log, list(Path().iterdir())) == (2, True, [])

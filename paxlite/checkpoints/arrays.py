@@ -80,6 +80,7 @@ def write(folder: epath.Path, shares: Mapping[Path, Share]) -> None:
 
 class Reader:
     def __init__(self, folder: epath.Path) -> None:
+        index.check_path(folder)
         self._folder, self._context = folder, ocp.type_handlers.get_ts_context()
         with damage.reading(folder, "its index"):
             self._index = index.open_whole(folder, self._context)

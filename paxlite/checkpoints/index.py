@@ -10,7 +10,8 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
-from paxlite.storage import paths
+from paxlite.errors import InputError
+from paxlite.storage import paths, text_files
 
 Spec = dict[str, Any]  # TensorStore's, as JSON.
 
@@ -22,6 +23,15 @@ _CONFIG = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100_000_000
 
 def of_process(folder: epath.Path, rank: int) -> epath.Path:
     return folder / f"{_PROCESS}{rank}"
+
+
+def check_path(folder: epath.Path) -> None:
+    """TensorStore would take a backslash for a slash, and write in another folder."""
+    if "\\" in str(folder) or text_files.SURROGATE.search(str(folder)):
+        raise InputError(
+            f"checkpoints cannot lie in {folder}, since its path has a backslash or a byte that "
+            "is not UTF-8. Give another --job_log_dir, or a link to this one."
+        )
 
 
 def point_at(folder: epath.Path, kvstore: Spec) -> None:

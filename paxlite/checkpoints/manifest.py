@@ -26,6 +26,7 @@ class Manifest:
     examples: int = 0  # How many rows the run has consumed.
     sources: Sequence[Position] | None = ()  # How many came from where. None in version 1.
     data_fingerprint: str = ""
+    tokenizer_as_it_is: bool = False  # As in version 1, and not as `transformers` rebuilds it.
     # By name: each stored array's shape, dtype and checksum.
     arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
@@ -50,7 +51,9 @@ class Manifest:
                 f"{folder} has format version {version}, but this paxlite reads up to version "
                 f"{FORMAT_VERSION}. Upgrade paxlite."
             )
-        sources = None if version == 1 else [Position(**each) for each in content.pop("sources")]
+        if version == 1:
+            return cls(**content, sources=None, tokenizer_as_it_is=True)
+        sources = [Position(**fields) for fields in content.pop("sources")]
         return cls(**content, sources=sources)
 
 

@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from etils import epath
 
 from paxlite.checkpoints import arrays, checksum, index, pieces
-from paxlite.checkpoints.damage import DamagedError
+from paxlite.checkpoints.damage import TRY_AGAIN, DamagedError
 from paxlite.checkpoints.manifest import Manifest
 from paxlite.checkpoints.pieces import Path, Share
 from paxlite.errors import StorageError
@@ -37,6 +37,16 @@ def steps_in(folder: epath.Path) -> list[int]:
     return sorted(int(path.name) for path in _entries(folder) if _is_committed(path))
 
 
+def newest_manifest(folder: epath.Path) -> Manifest | None:
+    """That of the newest checkpoint that has a whole one. The arrays are not looked at."""
+    with paths.storage_errors(f"list {folder}", TRY_AGAIN):
+        steps = steps_in(folder)
+    for step in reversed(steps):
+        with contextlib.suppress(DamagedError):
+            return Manifest.read(folder / str(step))
+    return None
+
+
 def _entries(folder: epath.Path) -> list[epath.Path]:
     """Checkpoints, whole or not. Whatever else a user keeps in the folder is left alone."""
     numbers = ((path, path.name.removesuffix(_PARTIAL)) for path in paths.children(folder))
@@ -57,6 +67,8 @@ class Store:
     def __init__(
         self, folder: epath.Path, settings: Checkpointing, check_lock: Callable[[], None]
     ) -> None:
+        if settings.every_n_steps:
+            index.check_path(folder)
         self.folder, self.settings, self._check_lock = folder, settings, check_lock
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None

@@ -27,6 +27,6 @@ def positions(manifest: Manifest, present: Mixture) -> list[Position]:
 
     counts = Interleaving(weights).counts(manifest.examples)
     return [
-        Position(names[order], order, rows, rows * length, fingerprints[order], length, packed, [])
+        Position(names[order], order, rows, rows * length, fingerprints[order], length, packed)
         for order, rows in enumerate(counts)
     ]

@@ -52,6 +52,7 @@ def _from_pax_flags(given: FlagValues) -> Iterator[str]:
     if given.tfds_data_dir is not None:
         folder = os.path.abspath(os.path.expanduser(given.tfds_data_dir))
         yield f"paxlite.folder_split.folder = {folder!r}"
+        yield "paxlite.folder_split.data_format = %DATA_FORMAT"
         for macro, split in (("TRAIN_FILES", "train"), ("EVAL_FILES", "validation")):
             yield f"{macro} = @{split}/paxlite.folder_split()"
             yield f"{split}/paxlite.folder_split.split = {split!r}"

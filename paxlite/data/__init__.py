@@ -1,6 +1,6 @@
 """From files to batches.
 
-`files` finds them, with `tfds`, and leaves out the `side_files`. `kinds` says what each one is.
+`files` finds them, with `tfds`, and leaves out the `not_data`. `kinds` says what each one is.
 `readers` cuts them into documents, through `json_rows`, `tables` and `records`, and `encoding`
 tokenises those with one of `tokenizers`, which `tokenizer_files` describe; `token_files` hold
 tokens already. `cache` keeps each file as one of `shards`, made of `stored_arrays`. `windows` cuts

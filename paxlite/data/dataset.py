@@ -11,6 +11,7 @@ from paxlite import terminal
 from paxlite.data import cache, files, kinds, sources, tokenizers
 from paxlite.data.mixture import Mixture
 from paxlite.data.rows import OnceInOrder
+from paxlite.data.tokenizers import Tokenizer
 from paxlite.data.windows import Corpus, PackedRows, WholeRows
 from paxlite.errors import Count, InputError, Positive
 
@@ -80,9 +81,11 @@ class Data:
 class Dataset:
     """The data, tokenised and checked, for a model with this length and vocabulary."""
 
-    def __init__(self, data: Data, length: int, vocab_size: int) -> None:
+    def __init__(
+        self, data: Data, length: int, vocab_size: int, tokenizer: Tokenizer | None = None
+    ) -> None:
         self.data, self.length, self.vocab_size = data, length, vocab_size
-        tokenizer = tokenizers.load(data.vocab_path, data.end_token)
+        tokenizer = tokenizer or tokenizers.load(data.vocab_path, data.end_token)
         self.cache = cache.Cache(
             data.cache_folder, tokenizer, data.text_field, data.data_format, vocab_size
         )

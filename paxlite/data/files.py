@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from paxlite.data import kinds, side_files, tfds
+from paxlite.data import kinds, not_data, tfds
 from paxlite.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def find(
         matches = _matches(pattern, macro)
         files = [file for match in matches for file in _data_in(match, macro)]
         if files != [Path(os.path.expanduser(pattern))]:  # A file that is named is meant.
-            files = side_files.leave_out(files, data_format)
+            files = not_data.leave_out(files, data_format)
         if not files:
             where = "" if os.path.isabs(pattern) else f" in {Path.cwd()}"
             raise InputError(
@@ -44,7 +44,9 @@ def find(
     return _each_once(list(dict.fromkeys(found)))
 
 
-def folder_split(folder: str, split: Literal["train", "validation"]) -> list[str] | None:
+def folder_split(
+    folder: str, split: Literal["train", "validation"], data_format: kinds.Format | None = None
+) -> list[str] | None:
     """The files below `folder` that are named for `split`, or that lie in a folder that is.
 
     Where none is named for training, all but those for validation are for training.
@@ -54,7 +56,7 @@ def folder_split(folder: str, split: Literal["train", "validation"]) -> list[str
     if not files:
         raise InputError(f"{folder!r} is not a folder that has files. Give the data's folder.")
     shards, others = tfds.divide(files)
-    chosen = _split(root, side_files.leave_out(sorted(shards + others)), split)
+    chosen = _split(root, not_data.leave_out(sorted(shards + others), data_format), split)
     if not chosen and split == "train":
         raise InputError(
             f"all the files in {folder!r} are named for validation. Add some to train on."
@@ -95,7 +97,7 @@ def _each_once(files: list[Path]) -> list[Path]:
     for file in sorted(files, key=lambda file: (kinds.of(file).is_text, file.is_symlink())):
         kept.setdefault(os.path.realpath(file), file)
     chosen = set(kept.values())
-    side_files.say_left_out([f for f in files if f not in chosen], "second names of a file")
+    not_data.say_left_out([f for f in files if f not in chosen], "second names of a file")
     packed = (file for file in files if file in chosen and file.suffix in kinds.PACKINGS)
     if twin := next((file for file in packed if file.with_suffix("") in chosen), None):
         logger.warning("%s is read, and so is its unpacked namesake. Is one a copy?", twin)
@@ -122,7 +124,7 @@ def _split(root: Path, files: list[Path], split: str) -> list[Path]:
         return [file for file in files if splits[file] != "validation"]
     if split == "train":
         rest = [file for file in files if splits[file] in (None, "test")]
-        side_files.say_left_out(rest, "named for neither split")
+        not_data.say_left_out(rest, "named for neither split")
     return [file for file in files if splits[file] == split]
 
 

@@ -1,6 +1,7 @@
-"""What a file is. Its suffix says, or else `DATA_FORMAT`. Its content never does."""
+"""What a file is. Its suffix says, or else `DATA_FORMAT`."""
 
 import re
+import zipfile
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -21,6 +22,7 @@ _BY_SUFFIX: dict[str, Format | TokenFormat] = {
     ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",
+    ".tab": "tsv",
     ".parquet": "parquet",
     ".pq": "parquet",
     ".tfrecord": "tfrecord",
@@ -30,6 +32,8 @@ _BY_SUFFIX: dict[str, Format | TokenFormat] = {
     ".npy": "npy",
     ".bin": "megatron",
 }
+_OF_TEXT = ".md .rst .tex .html .xml .py .sh .c .h .cc .cpp .rs .go .java .js .ts"
+_BY_SUFFIX |= dict.fromkeys(_OF_TEXT.split(), "text")
 # These values of `DATA_FORMAT` are other ways to read files that do have a suffix.
 _OVERRULES = {"text": ("jsonl", "json", "csv", "tsv"), "plain_tsv": ("tsv",)}
 
@@ -45,7 +49,7 @@ _UNREAD = {  # What each is, and the shortest way to something that is read.
     (".h5", ".hdf5"): ("an HDF5 file", _AS_NPY),
     (".xlsx", ".xls", ".ods"): ("a spreadsheet", "Save it as CSV, in UTF-8."),
     (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4"): ("an archive", "Unpack it."),
-    (".pdf", ".docx", ".doc"): ("a formatted document", "Save its text as a .txt file."),
+    (".pdf", ".docx"): ("a formatted document", "Save its text as a .txt file."),
     (".riegeli",): ("a Riegeli file", "Have TFDS prepare it with file_format='array_record'."),
 }
 
@@ -80,7 +84,12 @@ def of(path: Path, data_format: Format | None = None) -> Kind:
 
 def check_is_read(path: Path, kind: Kind) -> None:
     for suffixes, (what, advice) in _UNREAD.items():
-        if kind.suffix in suffixes:
+        if kind.suffix in suffixes and kind.format != "text" and not _is_portuguese(path, kind):
             raise InputError(f"{path} is {what}, which paxlite does not read. {advice}")
     if kind.packing and (kind.is_tokens or kind.format == "array_record"):
         raise InputError(f"{path} is read in place, so it cannot be packed. Unpack it.")
+
+
+def _is_portuguese(path: Path, kind: Kind) -> bool:
+    """Parallel corpora name each file for its language. PyTorch's files are zip archives."""
+    return kind.suffix == ".pt" and not zipfile.is_zipfile(path)

@@ -29,14 +29,18 @@ class Position:
     fingerprint: str
     length: int
     packed: bool
-    some_files: list[str]  # The start of their digests. The lowest are a fair sample.
+    epoch_tokens: int = 0
+    # The tokens of a fair sample of its files, by the start of their digests: the lowest.
+    some_files: dict[str, int] = dataclasses.field(default_factory=dict)
+    is_handed_on: bool = False  # To a source with other files, which counts these tokens.
 
     @classmethod
     def of(cls, source: Source, order: int, rows: int) -> "Position":
         tokens = rows * source.epoch_tokens // source.epoch_rows
-        sample = [digest[:_DIGITS] for digest in heapq.nsmallest(_SAMPLE_SIZE, source.files)]
+        lowest = heapq.nsmallest(_SAMPLE_SIZE, source.files)
+        sample = {digest[:_DIGITS]: source.files[digest] for digest in lowest}
         cut = source.fingerprint, source.length, source.packed
-        return cls(source.name, order, rows, tokens, *cut, sample)
+        return cls(source.name, order, rows, tokens, *cut, source.epoch_tokens, sample)
 
 
 class Carried(NamedTuple):
@@ -49,13 +53,13 @@ def carry_over(stored: Sequence[Position], sources: Sequence[Source]) -> Carried
     own = _claim_by_tokens(unclaimed, sources)
     active, inherited, recut = [], [], []
     for place, source in enumerate(sources):
-        if place in own and (own[place].length, own[place].packed) == (
-            source.length,
-            source.packed,
-        ):
-            active.append(Position.of(source, own[place].order, own[place].rows))
+        same = own.get(place)
+        if same and (same.length, same.packed) == (source.length, source.packed):
+            active.append(Position.of(source, same.order, same.rows))
+            if same.is_handed_on:  # Its text has been read since, in other rows.
+                recut.append(_describe(source, same.tokens, same.rows))
             continue
-        shares = [(own[place], 1.0)] if place in own else _forerunners(source, unclaimed)
+        shares = [(same, 1.0)] if same else _forerunners(source, unclaimed)
         if not shares:
             logger.info("%s is a new source, and is read from its start.", source.name)
             active.append(Position.of(source, place, 0))
@@ -63,7 +67,7 @@ def carry_over(stored: Sequence[Position], sources: Sequence[Source]) -> Carried
         tokens = round(sum(position.tokens * share for position, share in shares))
         rows = round(tokens * source.epoch_rows / source.epoch_tokens)
         active.append(Position.of(source, shares[0][0].order, rows))
-        inherited += [position for position, _ in shares]
+        inherited += [position for position, share in shares if share > 0.5]
         if tokens:
             recut.append(_describe(source, tokens, rows))
     if recut:
@@ -73,7 +77,11 @@ def carry_over(stored: Sequence[Position], sources: Sequence[Source]) -> Carried
             "as much is passed over until the next:%s",
             "".join(recut),
         )
-    return Carried(active, [position for position in unclaimed if position not in inherited])
+    resting = [
+        dataclasses.replace(position, is_handed_on=True) if position in inherited else position
+        for position in unclaimed
+    ]
+    return Carried(active, resting)
 
 
 def _claim_by_tokens(unclaimed: list[Position], sources: Sequence[Source]) -> dict[int, Position]:
@@ -81,24 +89,27 @@ def _claim_by_tokens(unclaimed: list[Position], sources: Sequence[Source]) -> di
     own: dict[int, Position] = {}
     for needs_name in (True, False):  # Two sources can have the same tokens.
         for place, source in enumerate(sources):
-            for position in unclaimed if place not in own else ():
-                is_named = position.name == source.name
-                if position.fingerprint == source.fingerprint and (is_named or not needs_name):
-                    own[place] = position
-                    unclaimed.remove(position)
-                    break
+            alike = [each for each in unclaimed if each.fingerprint == source.fingerprint]
+            if needs_name:
+                alike = [each for each in alike if each.name == source.name]
+            if alike and place not in own:
+                own[place] = alike[0]
+                unclaimed.remove(alike[0])
     return own
 
 
 def _forerunners(source: Source, unclaimed: Sequence[Position]) -> list[tuple[Position, float]]:
-    """The positions that `source` takes over, each with the share of its files that it has."""
+    """The positions that `source` takes over, each with the share of its tokens that it has."""
     files = {digest[:_DIGITS] for digest in source.files}
-    shares = [
-        (position, sum(file in files for file in position.some_files) / len(position.some_files))
-        for position in unclaimed
-        if not files.isdisjoint(position.some_files)
-    ]
-    namesakes = [(position, 1.0) for position in unclaimed if position.name == source.name]
+    candidates = [position for position in unclaimed if not position.is_handed_on]
+    shares = []
+    for position in candidates:
+        shared = sum(tokens for file, tokens in position.some_files.items() if file in files)
+        share = shared / max(1, sum(position.some_files.values()))
+        # Two corpora with the same licence in them are not one.
+        if share > 0.5 or share * position.epoch_tokens > 0.5 * source.epoch_tokens:
+            shares.append((position, share))
+    namesakes = [(position, 1.0) for position in candidates if position.name == source.name]
     return shares or namesakes[:1]
 
 

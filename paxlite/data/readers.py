@@ -35,7 +35,7 @@ _READERS: dict[str, Callable[[Path, BinaryIO, str], json_rows.Rows]] = {
     "tfrecord": records.tfrecord,
     "array_record": records.array_record,
 }
-_SAYS_TEXT = (".txt", ".text", ".md", ".rst")
+_MAY_BE_TEXT = (".txt", ".text")  # But people keep rows in them too.
 _JSON_LINE = re.compile(r'\{\s*"[^"\n]*"\s*:.*(\}[^\S\n]*\n|\Z)')
 _JSON_ARRAY = re.compile(r'\[\s*\{\s*"[^"\n]*"\s*:')
 
@@ -47,9 +47,15 @@ def documents(
     kind = kinds.of(path, data_format)
     if kind.packing:
         stream = _unpacked(path, kind.packing, stream)
-    if kind.is_text:
-        if not kind.format and kind.suffix not in _SAYS_TEXT:
-            _check_is_not_rows(path, stream, field)
+    is_text = kind.is_text
+    if kind.suffix in _MAY_BE_TEXT:
+        is_text = is_text or not _apparent_format(path, stream, field)
+    elif not kind.format and (apparent := _apparent_format(path, stream, field)):
+        raise InputError(
+            f"{path} looks like rows, but its name does not say what it is. Set DATA_FORMAT = "
+            f"{apparent!r} to read it as rows, or 'text' to read it as one document."
+        )
+    if is_text:
         yield text_files.parts(stream, str(path))
         return
     count = 0
@@ -81,22 +87,18 @@ def _unpacked(path: Path, packing: str, stream: Any) -> Any:
     return io.BufferedReader(zstd.ZstdFile(stream, options=any_window))
 
 
-def _check_is_not_rows(path: Path, stream: BinaryIO, field: str) -> None:
+def _apparent_format(path: Path, stream: BinaryIO, field: str) -> kinds.Format | None:
     """Rows that are taken for text would be learnt with their braces and quotes."""
     start = text_files.start(stream, str(path))
     first_line = start.partition("\n")[0]
-    if _JSON_LINE.match(start):
-        looks_like, data_format = "JSON Lines", "jsonl"
-    elif _JSON_ARRAY.match(start):
-        looks_like, data_format = "a JSON array", "json"
-    elif tables.is_header(first_line, field):
-        looks_like, data_format = "a table", "tsv" if "\t" in first_line else "csv"
-    else:
-        return
-    raise InputError(
-        f"{path} looks like {looks_like}, but its name does not say what it is. Set DATA_FORMAT = "
-        f"{data_format!r} to read it as rows, or 'text' to read it as one document."
-    )
+    is_indented = first_line == "{" and f'"{field}":' in start  # As `jq` prints rows.
+    if _JSON_LINE.match(start) or is_indented:
+        return "jsonl"
+    if _JSON_ARRAY.match(start):
+        return "json"
+    if tables.is_header(first_line, field):
+        return "tsv" if "\t" in first_line else "csv"
+    return None
 
 
 def _text(row: Any, field: str, place: str) -> str:
@@ -111,7 +113,10 @@ def _text(row: Any, field: str, place: str) -> str:
         text = text.decode(errors="surrogateescape")
     if not isinstance(text, str):
         shown = json.dumps(text, default=str)[:40]
-        raise InputError(f"{place}: {field!r} is {shown}, not a string. Mend or remove the row.")
+        advice = "Mend or remove the row."
+        if isinstance(text, dict) and "0" in text:
+            advice = "If pandas wrote this, give to_json orient='records'."
+        raise InputError(f"{place}: {field!r} is {shown}, not a string. {advice}")
     if not text.isascii() and (bad := text_files.SURROGATE.search(text)):
         raise InputError(
             f"{place}: {field!r} has a byte that is not UTF-8, or half of a surrogate pair, at "

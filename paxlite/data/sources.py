@@ -1,6 +1,6 @@
 """A source of training rows: it has epochs of its own, each in an order of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from paxlite.data.windows import PackedRows, WholeRows
 class Source(Protocol):
     name: str
     fingerprint: str  # Of its tokens.
-    files: Sequence[str]  # The digest of each one's tokens.
+    files: Mapping[str, int]  # Each one's count of tokens, by their digest.
     length: int
     packed: bool
     epoch_rows: int
@@ -31,7 +31,7 @@ class ShuffledRows:
     def __init__(self, name: str, rows: PackedRows | WholeRows, packed: bool) -> None:
         self.name, self._rows, self.length, self.packed = name, rows, rows.length, packed
         self.fingerprint = rows.corpus.fingerprint
-        self.files: Sequence[str] = [shard.digest for shard in rows.corpus.shards]
+        self.files: Mapping[str, int] = {s.digest: s.tokens.size for s in rows.corpus.shards}
         self.epoch_rows, self.epoch_tokens = len(rows), rows.num_tokens
 
     def row(self, seed: int, number: int) -> Batch:
@@ -55,10 +55,10 @@ class RandomRows:
     """Full rows of uniform tokens, in one epoch that no run finishes."""
 
     name, fingerprint, packed, epoch_rows = "random tokens", "random", True, 2**64
-    files: Sequence[str] = ()
 
     def __init__(self, length: int, vocab_size: int) -> None:
         self.length, self._vocab_size = length, vocab_size
+        self.files: Mapping[str, int] = {}
         self.epoch_tokens = length * self.epoch_rows
 
     def row(self, seed: int, number: int) -> Batch:

@@ -51,9 +51,14 @@ def plain_tabs(path: Path, stream: BinaryIO, field: str) -> Rows:
 
 
 def is_header(line: str, field: str) -> bool:
-    """Whether a line is, beyond doubt, the header of a table with that column."""
-    tables = (_Dialect(separator, is_quoted=True).cells(line) for separator in _SEPARATORS)
-    return " " not in line and any(len(cells) > 1 and field in cells for cells in tables)
+    """Whether a line is such a header. One with a space after each comma may as well be prose."""
+    dialects = (_dialect_of(line, separator, is_quoted=True) for separator in _SEPARATORS)
+    return any(_columns(each.cells(line), field) for each in dialects if not each.is_spaced)
+
+
+def _dialect_of(header: str, separator: str, is_quoted: bool) -> _Dialect:
+    is_spaced = 0 < header.count(separator) == header.count(f"{separator} ")
+    return _Dialect(separator, is_quoted, is_spaced)
 
 
 def _rows(path: Path, stream: BinaryIO, field: str, usual: _Dialect) -> Rows:
@@ -73,10 +78,11 @@ def _rows(path: Path, stream: BinaryIO, field: str, usual: _Dialect) -> Rows:
     if repeated := [name for name, at in columns.items() if header.count(header[at]) > 1]:
         raise InputError(f"{path}:{last_line}: two columns are named {repeated[0]!r}. Rename one.")
 
-    place = f"{path}:{last_line + 1}"
+    place, names = f"{path}:{last_line + 1}", [name.lower() for name in header]
     try:
         for cells in dialect.reader(remaining):
-            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
+            bare = [cell.strip().lower() for cell in cells]
+            if any(bare) and bare != names:
                 _check_width(cells, header, place, dialect)
                 yield place, {name: cells[at] for name, at in columns.items()}
             place = f"{path}:{last_line + 1}"
@@ -95,7 +101,7 @@ def _header(
     above: list[str] = []
     for line in itertools.islice(filter(str.strip, lines), _MAX_LINES_ABOVE):
         for separator in separators:
-            dialect = _Dialect(separator, usual.is_quoted, is_spaced=f"{separator} " in line)
+            dialect = _dialect_of(line, separator, usual.is_quoted)
             header = dialect.cells(line)
             titles = [[cell for cell in dialect.cells(each) if cell] for each in above]
             # In a single column, a title cannot be told from a row.
@@ -127,10 +133,11 @@ def _columns(header: list[str], field: str) -> dict[str, int]:
 def _check_width(cells: list[str], header: list[str], place: str, dialect: _Dialect) -> None:
     named = max(at + 1 for at, name in enumerate(header) if name)
     # Spreadsheets pad a table with empty columns.
-    if len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
+    if len(cells) < named or any(cell.strip() for cell in cells[named:]):
         raise InputError(
-            f"{place}: this row has {len(cells)} fields, but the header has {len(header)}, "
-            f"separated by {dialect.separator!r}. {_advice(dialect)}"
+            f"{place}: this row has {len(cells)} fields, but the header names {named}, "
+            f"separated by {dialect.separator!r}. Name every column, R's row names too. "
+            f"{_advice(dialect)}"
         )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from paxlite.data import side_files
+from paxlite.data import not_data
 from paxlite.errors import InputError, blamed_on_file
 
 INFO = "dataset_info.json"
@@ -44,7 +44,7 @@ def shard(file: Path) -> Shard | None:
 def divide(files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     """The shards that TFDS would read, and the files that are none of its business."""
     unfinished = [file for file in files if _UNFINISHED.fullmatch(file.parent.name)]
-    side_files.say_left_out(sorted({file.parent for file in unfinished}), "unfinished")
+    not_data.say_left_out(sorted({file.parent for file in unfinished}), "unfinished")
     files = [file for file in files if not _UNFINISHED.fullmatch(file.parent.name)]
 
     described = {file.parent for file in files if file.name == INFO}
@@ -54,7 +54,7 @@ def divide(files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     others = [f for f in files if f.parent not in folders and downloads.isdisjoint(f.parents)]
 
     outdated = _outdated(folders)
-    side_files.say_left_out(sorted(outdated), "older versions")
+    not_data.say_left_out(sorted(outdated), "older versions")
     shards = _in_one_format({f: s for f, s in shards.items() if f.parent not in outdated})
     _check_whole(shards)
     return list(shards), others
@@ -94,7 +94,7 @@ def _in_one_format(shards: dict[Path, Shard]) -> dict[Path, Shard]:
         own = _info(folder).format
         chosen[folder] = own if own in present else min(present)
     copies = [file for file, found in shards.items() if found.format != chosen[file.parent]]
-    side_files.say_left_out(copies, "copies in another format")
+    not_data.say_left_out(copies, "copies in another format")
     return {file: found for file, found in shards.items() if found.format == chosen[file.parent]}
 
 

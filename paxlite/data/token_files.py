@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paxlite.data import kinds, side_files
+from paxlite.data import kinds, not_data
 from paxlite.errors import InputError, blamed_on_file
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def lacks_index(path: Path, error: OSError) -> InputError:
 
 
 def describe(path: Path) -> TokenFile:
-    if side_files.is_sample_index(path):
+    if not_data.is_sample_index(path):
         raise InputError(f"{path} is an index of samples, not tokens. Give the corpus beside it.")
     return _npy(path) if kinds.of(path).format == "npy" else _megatron(path)
 

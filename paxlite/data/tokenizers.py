@@ -57,7 +57,7 @@ class Bytes:
 
 
 class SentencePiece:
-    def __init__(self, serialized: bytes, end_token: str | None) -> None:
+    def __init__(self, serialized: bytes, end_token: str | None, adds_start: bool = False) -> None:
         self.model = sentencepiece_json.Model(serialized)
         self._processor = self.model.processor
         self.vocab_size: int = self._processor.vocab_size()
@@ -68,12 +68,13 @@ class SentencePiece:
                 raise _no_end_token(end_token)
         elif self.end_token < 0:
             raise _no_end_token(None)
-        self.start: tuple[int, ...] = ()
+        start = self._processor.bos_id()
+        self.start: tuple[int, ...] = (start,) if adds_start and start >= 0 else ()
         self.closing: tuple[int, ...] = (self.end_token,)
-        self.fingerprint = f"{hashlib.sha256(serialized).hexdigest()} {self.closing}"
+        self.fingerprint = f"{hashlib.sha256(serialized).hexdigest()} {self.start} {self.closing}"
 
     def encode(self, text: str) -> np.ndarray:
-        return np.array(self._processor.encode(text), np.int64)
+        return np.array([*self.start, *self._processor.encode(text)], np.int64)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._processor.decode(list(tokens))
@@ -126,13 +127,8 @@ def file_of(vocab_path: str) -> Path:
     return next(found, path / FILES[0]) if os.path.isdir(path) else path
 
 
-def side_files_of(file: Path) -> side_files.SideFiles:
-    """`transformers` looks only for `FILES`, so the class that a folder names is no other's."""
-    return side_files.read(file.parent, with_class=file.name in FILES)
-
-
-def load(vocab_path: str | None, end_token: str | None = None) -> Tokenizer:
-    """None gives bytes."""
+def load(vocab_path: str | None, end_token: str | None = None, as_it_is: bool = False) -> Tokenizer:
+    """None gives bytes. `as_it_is` gives the ids that a version 1 checkpoint was trained on."""
     if vocab_path is None:
         if end_token:
             raise InputError(
@@ -143,7 +139,10 @@ def load(vocab_path: str | None, end_token: str | None = None) -> Tokenizer:
     if not os.path.exists(file):
         raise _not_loaded(file, _why_missing(vocab_path))
     try:
-        side = side_files_of(file)
+        if as_it_is:
+            return _as_it_is(file, end_token)
+        # `transformers` looks only for `FILES`, so the class that a folder names is no other's.
+        side = side_files.read(file.parent, with_class=file.name in FILES)
         if file.suffix.lower() != ".json" and not side.are_present:
             return SentencePiece(file.read_bytes(), end_token)
         return HuggingFace(resolution.resolve(file, side, end_token), end_token)
@@ -151,6 +150,17 @@ def load(vocab_path: str | None, end_token: str | None = None) -> Tokenizer:
         raise
     except Exception as error:  # The two libraries raise plain `Exception`s and `RuntimeError`s.
         raise _not_loaded(file, f"{gist(error)}.") from error
+
+
+def _as_it_is(file: Path, end_token: str | None) -> Tokenizer:
+    """The file decides all but the start token of SentencePiece, and the end token of the rest."""
+    side = side_files.read(file.parent, with_class=False)
+    if file.suffix.lower() != ".json":
+        return SentencePiece(file.read_bytes(), end_token, side.flag("add_bos_token", False))
+    content = json.loads(file.read_bytes()) | {"padding": None, "truncation": None}
+    end = side.settings.get("eos_token")
+    named = {"eos_token": end["content"] if isinstance(end, dict) else end}
+    return HuggingFace(resolution.Resolved(content, named, []), end_token)
 
 
 def _why_missing(vocab_path: str) -> str:

@@ -36,7 +36,7 @@ def write(folder: Path, vocab_path: str | None, tokenizer: Tokenizer, length: in
     resolved, settings = _resolved(tokenizer), dict(_USUAL)
     if vocab_path and isinstance(tokenizer, tokenizers.HuggingFace):
         source = tokenizers.file_of(vocab_path)
-        carried = tokenizers.side_files_of(source).settings
+        carried = side_files.read(source.parent, with_class=False).settings
         settings |= {name: value for name, value in carried.items() if name not in _SPENT}
         _copy_chat_templates(source.parent, folder)
 
@@ -102,7 +102,10 @@ def _resolved(tokenizer: Tokenizer) -> Resolved:
         model = tokenizer.model
         if model.kind not in ("UNIGRAM", "BPE"):
             raise _not_convertible(f"it is a {model.kind.lower()} model")
-        return Resolved(model.faithful(), dict(model.named), [], splits_special_tokens=True)
+        content = model.faithful()
+        if tokenizer.start:
+            content = tj.with_frame(content, model.named["bos_token"], None)
+        return Resolved(content, dict(model.named), [], splits_special_tokens=True)
     return Resolved(_of_bytes(), {}, [], splits_special_tokens=True)
 
 

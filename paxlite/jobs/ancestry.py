@@ -40,6 +40,16 @@ def trace(init_from: str | None) -> Ancestry:
     return Ancestry(longest, None)
 
 
+def nearest_manifest(run: str | None, init_from: str | None) -> Manifest | None:
+    """That of the run's newest checkpoint, or with none, of the one that it starts from."""
+    own = store.newest_manifest(RunFolder(run).checkpoints) if run else None
+    if own or not init_from:
+        return own
+    with contextlib.suppress(DamagedError):  # Then it names a run folder, or a published model.
+        return Manifest.read(paths.resolve(init_from))
+    return store.newest_manifest(RunFolder(init_from).checkpoints)
+
+
 def longest_rows(run: str, last_step: int) -> int:
     """The greatest `MAX_SEQ_LEN` of the checkpoints that a run still has, up to a step."""
     checkpoints = RunFolder(run).checkpoints

@@ -26,7 +26,7 @@ def run(job: Job, output_dir: str, dtype: str | None) -> Path:
     earlier_length, origin = ancestry.trace(job.experiment.checkpointing.init_from)
     if origin and origin.architecture.with_rotary_of(own) != own:
         origin = None
-    tokenizer: Tokenizer | None = tokenizers.load(data.vocab_path, data.end_token)
+    tokenizer: Tokenizer | None = job.tokenizer
     if origin and not data.vocab_path and not _can_be_of_bytes(origin):
         tokenizer = None
     config = _config(own, origin, tokenizer)

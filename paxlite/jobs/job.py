@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from jax.sharding import AbstractDevice
 
+from paxlite.data import tokenizers
 from paxlite.data.dataset import Dataset
 from paxlite.data.mixture import Mixture
 from paxlite.data.rows import Rows
@@ -80,9 +81,24 @@ class Job:
         return _agreed(cluster.together(lambda: self._dataset.evaluation()), "EVAL_FILES")
 
     @functools.cached_property
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        data = self.experiment.data
+        return tokenizers.load(data.vocab_path, data.end_token, self.takes_tokenizer_as_it_is)
+
+    @functools.cached_property
+    def takes_tokenizer_as_it_is(self) -> bool:
+        """Weights keep the ids that they were trained on, in this run or in `INIT_FROM`."""
+        from paxlite.jobs import ancestry  # It brings Orbax, which takes seconds.
+
+        if not self.experiment.data.vocab_path:
+            return False
+        manifest = ancestry.nearest_manifest(self.folder, self.experiment.checkpointing.init_from)
+        return bool(manifest and manifest.tokenizer_as_it_is)
+
+    @functools.cached_property
     def _dataset(self) -> Dataset:
         model = self.experiment.model
-        return Dataset(self.experiment.data, model.max_seq_len, model.vocab_size)
+        return Dataset(self.experiment.data, model.max_seq_len, model.vocab_size, self.tokenizer)
 
 
 def _agreed(rows: R, macro: str) -> R:

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from paxlite.batch import Batch
-from paxlite.data import tokenizers
 from paxlite.errors import InputError
 from paxlite.huggingface.architecture import unknown_kernels
 from paxlite.jobs import weights
@@ -35,8 +34,7 @@ class Options:
 
 def run(job: Job, options: Options) -> str:
     """The prompt and its continuation, which stops early at the end of a document."""
-    model, data = job.experiment.model, job.experiment.data
-    tokenizer = tokenizers.load(data.vocab_path, data.end_token)
+    model, tokenizer = job.experiment.model, job.tokenizer
     prompt = tokenizer.encode(options.prompt).tolist()
     length = min(len(prompt) + options.max_tokens, getattr(model.positions, "max_length", 2**31))
     if not 0 < len(prompt) < length or max(prompt) >= model.vocab_size:

@@ -174,6 +174,7 @@ class Trainer:
             examples=self.examples,
             sources=self.rows.positions(self.examples),
             data_fingerprint=self.rows.fingerprint,
+            tokenizer_as_it_is=self.job.takes_tokenizer_as_it_is,
         )
         with self.clock.spent_on("saving"):
             self.store.save(self.job.executor.units, self.state, manifest)

@@ -81,5 +81,5 @@ def _new_folder() -> epath.Path:
 
 
 def _starting_in(path: epath.Path) -> contextlib.AbstractContextManager[None]:
-    advice = "Give another --job_log_dir, one that can be written and has room."
+    advice = "If it is full, make room. Give another --job_log_dir if it cannot be written."
     return paths.storage_errors(f"start a run in {path}", advice, InputError)

@@ -204,7 +204,7 @@ def test_a_run_folder_of_version_1_opens_and_goes_on(paxlite, tmp_path):
     status, _, log = paxlite(f"--job_log_dir={folder}", "--gin.MAX_STEPS=4")
     assert status == 0
     assert "Restored step 2. Changed since then:\n  MAX_STEPS: 2 -> 4\n" in log
-    assert ("new source" in log, "warning" in log) == (False, False)
+    assert ("new source" in log, "may come again" in log) == (False, False)
     assert [row["loss"] for row in plain.metrics(folder)] == pytest.approx(expected, rel=1e-4)
 
 

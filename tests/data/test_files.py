@@ -2,6 +2,7 @@
 
 import json
 import logging
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,7 @@ def tokenise(pattern):
 
 SIDE_FILES = ["README.md", "LICENSE", "a.jsonl.bak", "a.jsonl~", "get.py", "_SUCCESS", "SHA256SUMS"]
 SIDE_FILES += ["dataset_infos.json", "tokenizer.json", "c_train_indexmap_9ns_8sl_1s_doc_idx.npy"]
+SIDE_FILES += ["DATASHEET.md", "LICENSES/CC.txt", "a.jsonl.sha256sum", "a.jsonl.dvc"]
 SIDE_FILES += ["cache/0f-GPTDataset-train-shuffle_index.npy"]
 
 
@@ -47,6 +49,20 @@ def test_side_files_are_left_out_of_rows_and_tokens_and_named(caplog, data, patt
     make(data, "d/book.txt", *(f"d/{name}" for name in SIDE_FILES))
     assert found(pattern) == sorted([data, "d/book.txt"])
     assert all(name in caplog.text for name in SIDE_FILES)
+    assert "trained on as text: d/book.txt." in caplog.text
+
+
+def test_a_corpus_of_code_stays_whole_beside_its_one_file_of_rows():
+    make("d/a.py", "d/b.py", "d/c.sh", "d/tests/fixture.jsonl", "d/metadata.csv")
+    assert found("d") == ["d/a.py", "d/b.py", "d/c.sh", "d/tests/fixture.jsonl"]
+
+
+def test_portuguese_is_no_pickle():
+    make("europarl.pt", content="olá")
+    assert tokenise("europarl.pt").row(0).tokens[:2].tolist() == list(b"ol")
+    zipfile.ZipFile("tokens.pt", "w").close()
+    with pytest.raises(InputError, match="is a pickle"):
+        tokenise("tokens.pt")
 
 
 def test_a_folder_of_text_stays_whole_and_a_file_that_is_named_is_meant():

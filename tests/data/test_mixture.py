@@ -100,15 +100,35 @@ def test_another_length_carries_the_tokens_over_with_one_warning(caplog):
 def test_a_source_with_more_files_goes_on_after_as_many_tokens(files, caplog):
     before = mixture("a")
     np.save("a/1.npy", np.arange(400))
-    (position,) = resumed(before, 30, files).positions(30)
+    position = resumed(before, 30, files).positions(30)[0]
     assert (position.rows, position.tokens) == (30, 120)
     assert "may come again" in caplog.text
 
 
 def test_sources_that_are_joined_or_split_share_their_tokens_out():
     joined = resumed(mixture({"a": 1, "b": 3}), 40, ("a", "b"))
-    assert [position.rows for position in joined.positions(40)] == [40]
-    assert [p.rows for p in resumed(joined, 40, {"b": 1, "a": 1}).positions(40)] == [20, 20]
+    assert joined.positions(40)[0].rows == 40
+    split = resumed(mixture(("a", "b")), 40, {"b": 1, "a": 1})
+    assert [position.rows for position in split.positions(40)[:2]] == [23, 17]
+
+
+def test_a_source_keeps_its_position_while_a_part_of_it_is_read():
+    whole = mixture(("a", "b"))
+    part = resumed(whole, 60, "b")
+    assert firsts(resumed(part, 65, ("a", "b")), 65, 30) == firsts(whole, 60, 30)
+
+
+def test_files_that_are_added_twice_count_the_tokens_once():
+    rows = mixture("a")
+    for files in (("a", "b"), ("a", "b", "c")):
+        rows = resumed(rows, 30, files)
+    assert rows.positions(30)[0].tokens == 120
+
+
+def test_a_small_file_in_common_does_not_make_a_source_an_old_one():
+    for name in "ab":
+        np.save(f"{name}/about.npy", np.arange(20))
+    assert resumed(mixture("a"), 30, "b").positions(30)[0].rows == 0
 
 
 @pytest.mark.parametrize(

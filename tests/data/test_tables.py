@@ -38,6 +38,7 @@ def test_a_table_is_read_with_any_usual_separator(tmp_path, name, separator, enc
         "sep=;\nId;Text\n1;a, b\n;\n2;c\n",
         'Our corpus,,\n,,\nid,text,\n1,"a, b",\n2,c\n',
         'id,text\n1,"a, b"\n\ufeffid,text\n2,c,,\n',
+        'id,text\n1,"a, b"\nID,Text\n2,c\n',
         'prompt,completion\n"a,"," b"\nc,\n',
     ],
 )
@@ -51,9 +52,10 @@ def test_titles_blank_rows_and_spaces_change_nothing(tmp_path, content):
         ("id,body\n1,text\n", r"a\.csv: .*\['id', 'body'\], and no 'text'.*TEXT_FIELD"),
         ("id:text\n1:a\n", "as the separator"),
         ("first\ntext\nlast\n", "has a header"),
-        ("text\nfine\na, b\n", "a.csv:3: this row has 2 fields, but the header has 1"),
+        ("text\nfine\na, b\n", "a.csv:3: this row has 2 fields, but the header names 1"),
         ('text,id\n"a\nb",1\nc\n', "a.csv:4: this row has 1 fields"),
         ('id,text\n1,"a\nb', "a.csv:2: this row is cut short"),
+        ("id,text,\n1,hello, world\n", "has 3 fields, but the header names 2"),
         ("text,text\na,b\n", "two columns are named 'text'"),
     ],
 )
@@ -117,6 +119,24 @@ def test_rows_under_a_name_that_does_not_say_need_the_macro(tmp_path, name, cont
     assert read(tmp_path / name, data_format=data_format) == ["a", "b"]
     assert read(tmp_path / name, data_format="text") == [content]
     assert read(tmp_path / "a.txt", content) == [content]
+    assert read(tmp_path / "a.txt", data_format=data_format) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "content", ["Unnamed: 0\tText\n", "prompt,completion\n", "text\na", '{\n "text": "a"\n}']
+)
+def test_any_header_that_would_be_read_is_noticed(tmp_path, content):
+    with pytest.raises(InputError, match="looks like rows"):
+        read(tmp_path / "part-0", content)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.py", "README.md"])
+def test_text_that_is_named_so_can_stand_beside_rows_that_need_the_macro(tmp_path, name):
+    assert read(tmp_path / name, "import os\n", "jsonl") == ["import os\n"]
+
+
+def test_a_comma_and_a_space_in_a_columns_name_cost_no_text_its_indent(tmp_path):
+    assert read(tmp_path / "a.csv", 'id,"Name, full",text\n1,a,    code\n') == ["    code"]
 
 
 @pytest.mark.parametrize("name", ["a.jl", "a.jsonlines"])

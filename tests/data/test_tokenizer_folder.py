@@ -194,6 +194,7 @@ def drawn_special_tokens(draw, kind):
 
 def drawn_files(draw):
     bytes_classes = ["GPT2Tokenizer", "Qwen2TokenizerFast", "GPTNeoXTokenizer", "RobertaTokenizer"]
+    bytes_classes.append("CodeGenTokenizer")
     pair = {"vocab.json": byte_level()["model"]["vocab"], "merges.txt": "Ġ Ġ\n1 2\n"}
     files, classes = draw.choice(
         [

@@ -160,6 +160,7 @@ BY_NAME = {
     **{kind.name: kind for kind in _CLASSES},
     **_each("PreTrainedTokenizer TokenizersBackend BloomTokenizer", None),
     "BartTokenizer": ROBERTA,
+    "CodeGenTokenizer": GPT2,
     "DistilBertTokenizer": BERT,
 }
 # For a folder that names no class, by its `model_type`.

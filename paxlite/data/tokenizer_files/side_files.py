@@ -91,7 +91,10 @@ def _read_older_files(side: SideFiles) -> None:
 
 
 def _read_class(side: SideFiles) -> None:
-    if unknown := [name for name in _NOT_IMPLEMENTED if side.settings.get(name)]:
+    asked = dict(side.settings)
+    if isinstance(asked.get("auto_map"), dict):  # Its other entries are for the model's code.
+        asked["auto_map"] = asked["auto_map"].get("AutoTokenizer")
+    if unknown := [name for name in _NOT_IMPLEMENTED if asked.get(name)]:
         raise refusal(
             side.folder / SETTINGS,
             f"paxlite does not implement its {' or '.join(unknown)}. If you know that the ids are "
