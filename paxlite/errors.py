@@ -60,7 +60,7 @@ def errno_of(error: BaseException) -> int | None:
     """The system's error behind `error`. TensorStore and the Rust libraries give it in words."""
     if isinstance(error, OSError):
         return error.errno if error.errno in errno.errorcode else None
-    found = re.search(r"[(\[]os error (\d+)[):]", str(error), re.IGNORECASE)
+    found = re.search(r"(?:\(os error |\[os_error_code=')(\d+)", str(error))
     return int(found[1]) if found else None
 
 

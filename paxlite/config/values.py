@@ -175,7 +175,7 @@ def _describe(annotation: Any) -> str:
         ranges = (r.words for r in args[1:] if isinstance(r, Range))
         return ", ".join([_describe(args[0]), *ranges])
     if choices := _choices(annotation):
-        if len(choices) > 8:
+        if len(choices) > 8 and origin is not Literal:
             return f"a {annotation.__name__}, such as {next(iter(choices))}"
         return f"one of {', '.join(map(repr, choices))}"
     kind = origin or annotation

@@ -58,7 +58,7 @@ def test_one_that_does_not_open_is_not_committed(paxlite, light_copy, monkeypatc
     [
         ValueError("ABORTED: All 32 retry attempts failed: [http_response_code='503']"),
         ValueError("INVALID_ARGUMENT: Bad Request [http_response_code='400']"),
-        ValueError("FAILED_PRECONDITION: [OS error 16: EBUSY] [os_error_code='EBUSY']"),
+        ValueError("FAILED_PRECONDITION: Device or resource busy [os_error_code='16']"),
         ValueError("UNKNOWN: in /runs/NOT_FOUND/DATA_LOSS"),
         ValueError("Bad Request: the bucket's user must pay"),
         OSError(errno.ESTALE, "Stale file handle"),

@@ -89,7 +89,7 @@ def test_each_piece_of_work_has_the_whole_time_limit(paxlite, monkeypatch):
 def test_a_full_disk_is_an_error_that_leaves_earlier_checkpoints_whole(paxlite, light_copy):
     result = runs.alone(runs.light(light_copy, MAX_STEPS=11), f"{runs.SAVING}:1:no_room")
     assert (result.status, "Traceback" in result.log) == (1, False), result.log
-    assert f"cannot save {light_copy}/checkpoints/11" in result.log
+    assert f"cannot save {light_copy}/checkpoints/11: File too large. Earlier" in result.log
     assert len(list((light_copy / "checkpoints").iterdir())) == 5
     assert "Restored step 10" in paxlite(*runs.light(light_copy))[2]
 
