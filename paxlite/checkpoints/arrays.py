@@ -38,14 +38,15 @@ _READING = {
 class _ShareHandler(ocp.type_handlers.NumpyHandler):
     async def serialize(self, values: Sequence[Share], infos: Any, args: Any = None) -> list[Any]:
         held = [(share, info) for share, info in zip(values, infos, strict=True) if share.pieces]
+        key = index.key_of_process(infos[0].parent_dir, cluster.rank())
         # Every write has ended before a failure is raised, so that none outlives the clean-up.
-        writes = (self._write(share, info) for share, info in held)
+        writes = (self._write(share, info, key) for share, info in held)
         for failure in filter(None, await asyncio.gather(*writes, return_exceptions=True)):
             raise failure
         return []
 
     @staticmethod
-    async def _write(share: Share, info: Any) -> None:
+    async def _write(share: Share, info: Any, key: str) -> None:
         spec = ocp.type_handlers.get_json_tspec_write(
             info,
             use_ocdbt=True,
@@ -55,7 +56,7 @@ class _ShareHandler(ocp.type_handlers.NumpyHandler):
             process_index=cluster.rank(),
             arg=ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES),
         )
-        index.point_at(index.of_process(info.parent_dir, cluster.rank()), spec["kvstore"])
+        index.point_at(key, spec["kvstore"])
         array = await ts.open(spec, create=True, open=True, context=info.ts_context)
         writes = [
             array[piece.where].write(piece.data, can_reference_source_data_indefinitely=True)

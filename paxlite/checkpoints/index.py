@@ -21,8 +21,8 @@ _JOINED = "manifest.ocdbt"
 _CONFIG = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100_000_000}
 
 
-def of_process(folder: epath.Path, rank: int) -> epath.Path:
-    return folder / f"{_PROCESS}{rank}"
+def key_of_process(folder: epath.Path, rank: int) -> str:
+    return f"{paths.key_of(folder)}/{_PROCESS}{rank}"
 
 
 def check_path(folder: epath.Path) -> None:
@@ -34,11 +34,11 @@ def check_path(folder: epath.Path) -> None:
         )
 
 
-def point_at(folder: epath.Path, kvstore: Spec) -> None:
-    """Puts `folder` into a spec from Orbax, which reads it as a URL and so ends it at ? or #."""
+def point_at(key: str, kvstore: Spec) -> None:
+    """Puts a folder's key into a spec from Orbax, which reads a URL and so ends it at ? or #."""
     for part in ("base", "manifest"):
         if part in kvstore:
-            kvstore[part]["path"] = f"{paths.key_of(folder)}/"
+            kvstore[part]["path"] = f"{key}/"
 
 
 def join(folder: epath.Path) -> None:
@@ -74,5 +74,5 @@ def _spec(folder: epath.Path, context: ts.Context) -> Spec:
     """Orbax chooses the driver and its tuning, for any one array."""
     info = ocp.type_handlers.ParamInfo(name="any", parent_dir=folder, ts_context=context)
     kvstore: Spec = ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=True)["kvstore"]
-    point_at(folder, kvstore)
+    point_at(paths.key_of(folder), kvstore)
     return kvstore | {"path": ""}
