@@ -53,27 +53,28 @@ def _settings(path: str, value: Any) -> Iterator[tuple[str, str]]:
 
 
 def changes(old: Mapping[str, str], new: Mapping[str, str], absent: str | None = None) -> list[str]:
-    """The settings that differ. One that only one side has counts only if `absent` words it.
+    """The settings that differ. One that only one side has counts only if `absent` words it."""
+    pairs = ((name, old.get(name, absent), new.get(name, absent)) for name in {**old, **new})
+    return [f"{name}: {a} -> {b}" for name, a, b in pairs if a != b and None not in (a, b)]
 
-    Those of rotary positions do not count: changing them is how a model's context is extended.
+
+def model_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """What makes two models, as `describe` gives them, different ones.
+
+    The settings of rotary positions do not: changing them is how a model's context is extended.
     """
     rotary = _rotary_settings(old)
-    return _differing({k: v for k, v in old.items() if k not in rotary}, new, absent)
+    return changes({path: text for path, text in old.items() if path not in rotary}, new)
 
 
 def rotary_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """What `changes` passes over, between two models as `describe` gives them."""
-    return _differing(_rotary_settings(old), _rotary_settings(new), absent=None)
+    """What `model_changes` passes over."""
+    return changes(_rotary_settings(old), _rotary_settings(new))
 
 
 def _rotary_settings(settings: Mapping[str, str]) -> dict[str, str]:
     owners = tuple(f"{path}." for path, text in settings.items() if text == Rotary.__name__)
     return {path: text for path, text in settings.items() if path.startswith(owners)}
-
-
-def _differing(old: Mapping[str, str], new: Mapping[str, str], absent: str | None) -> list[str]:
-    pairs = ((name, old.get(name, absent), new.get(name, absent)) for name in {**old, **new})
-    return [f"{name}: {a} -> {b}" for name, a, b in pairs if a != b and None not in (a, b)]
 
 
 def config_changes(old: str, new: str) -> list[str]:

@@ -151,7 +151,7 @@ class Restorer:
         }
         misfits = identity.changes(stored, wanted, absent="none")
         weights = [line for line in misfits if line.startswith("weights.")]
-        settings = identity.changes(manifest.model, identity.describe(executor.model))
+        settings = identity.model_changes(manifest.model, identity.describe(executor.model))
         if weights or (settings and not self.other_run):
             what, lines, advice = "model", settings + weights, "give another --job_log_dir"
         elif misfits and not self.weights_only:
@@ -172,8 +172,7 @@ class Restorer:
 
 
 def _steps_in(folder: epath.Path) -> list[int]:
-    listing = paths.storage_errors(f"list {folder}", TRY_AGAIN)(store.steps_in)
-    return cluster.on_leader(lambda: listing(folder))
+    return cluster.on_leader(lambda: store.steps_in(folder))
 
 
 def _is_checkpoint(path: epath.Path) -> bool:

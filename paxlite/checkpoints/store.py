@@ -34,17 +34,20 @@ SAVE_ADVICE = "Earlier checkpoints are whole. Make room, then run the same comma
 
 def steps_in(folder: epath.Path) -> list[int]:
     """The committed checkpoints' steps, oldest first."""
-    return sorted(int(path.name) for path in _entries(folder) if _is_committed(path))
+    with paths.storage_errors(f"list {folder}", TRY_AGAIN):
+        return _committed_steps(folder)
 
 
 def newest_manifest(folder: epath.Path) -> Manifest | None:
     """That of the newest checkpoint that has a whole one. The arrays are not looked at."""
-    with paths.storage_errors(f"list {folder}", TRY_AGAIN):
-        steps = steps_in(folder)
-    for step in reversed(steps):
+    for step in reversed(steps_in(folder)):
         with contextlib.suppress(DamagedError):
             return Manifest.read(folder / str(step))
     return None
+
+
+def _committed_steps(folder: epath.Path) -> list[int]:
+    return sorted(int(path.name) for path in _entries(folder) if _is_committed(path))
 
 
 def _entries(folder: epath.Path) -> list[epath.Path]:
@@ -144,7 +147,7 @@ class Store:
 
     def _remove_old(self) -> None:
         keep, keep_every = self.settings.keep, self.settings.keep_every_n_steps
-        for step in steps_in(self.folder)[:-keep] if keep else []:
+        for step in _committed_steps(self.folder)[:-keep] if keep else []:
             if not keep_every or step % keep_every:
                 # Uncommitted first, so that a crash halfway leaves no damaged checkpoint.
                 path = self.folder / str(step)

@@ -135,9 +135,9 @@ def test_new_rotary_settings_are_taken_on_a_published_model(export):
 def test_only_a_rotarys_own_settings_may_change():
     old = {"rope": "Rotary", "rope.base": "1", "mine": "Mine", "mine.base": "1"}
     new = old | {"rope.base": "2", "mine.base": "2"}
-    assert identity.changes(old, new) == ["mine.base: 1 -> 2"]
+    assert identity.model_changes(old, new) == ["mine.base: 1 -> 2"]
     assert identity.rotary_changes(old, new) == ["rope.base: 1 -> 2"]
-    assert identity.changes(old, {"rope": "None"}) == ["rope: Rotary -> None"]
+    assert identity.model_changes(old, {"rope": "None"}) == ["rope: Rotary -> None"]
 
 
 def test_a_qwen2_with_another_tokenizer_becomes_a_llama(export):
