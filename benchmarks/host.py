@@ -15,10 +15,10 @@ import jax
 import numpy as np
 
 from paxlite import config
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.stages.executor import Executor, Step
 from paxlite.stages.pipelining import ScheduleName
-from paxlite.train_step import TrainStep, weights_of
+from paxlite.stages.train_step import TrainStep, weights_of
 
 
 def dispatch() -> None:

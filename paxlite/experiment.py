@@ -10,7 +10,7 @@ from paxlite.errors import INT32_MAX, Count, InputError, Natural, Positive, Rang
 from paxlite.hardware.compiler_options import Options
 from paxlite.hardware.mesh import MeshShape, MeshSpec
 from paxlite.layers.language_model import LanguageModel
-from paxlite.optimizer import Optimizer
+from paxlite.optimizer.rule import Optimizer
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages.layout import Layout
 from paxlite.stages.pipelining import Pipelining

@@ -11,11 +11,11 @@ import optax
 import pytest
 
 from paxlite import CheckpointPolicy, config, jaxprs
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.hardware import mesh
 from paxlite.stages import units
 from paxlite.stages.executor import Executor
-from paxlite.train_step import TrainStep
+from paxlite.stages.train_step import TrainStep
 
 SMALL = {
     "NUM_LAYERS": 4,

@@ -14,7 +14,7 @@ import pytest
 
 from paxlite import CheckpointPolicy
 from paxlite.errors import InputError
-from paxlite.train_step import weights_of
+from paxlite.stages.train_step import weights_of
 from tests import plain
 
 DRAWS, QUICK = int(os.environ.get("DRAWS", 6)), 1

@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from paxlite import shadows
 from paxlite.checkpoints.pieces import Fill, Index, Path, Piece, name_of
+from paxlite.optimizer import shadows
 
 
 def filled_by(fill: Fill, arrays: Mapping[str, Mapping[str, Any]]) -> Fill:

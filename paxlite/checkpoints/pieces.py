@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jax.sharding import make_single_device_sharding
 
+from paxlite.stages.train_step import State, UnitState
 from paxlite.stages.units import Shapes, Unit
-from paxlite.train_step import State, UnitState
 
 Path = tuple[str, ...]  # Such as ("weights", "layers", "3", "attention", "query", "kernel").
 Index = tuple[slice, ...]

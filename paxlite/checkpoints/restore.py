@@ -16,8 +16,8 @@ from paxlite.checkpoints.damage import TRY_AGAIN, DamagedError
 from paxlite.checkpoints.manifest import FILE_NAME, Manifest
 from paxlite.errors import InputError, StorageError
 from paxlite.hardware import cluster
+from paxlite.stages.train_step import State, TrainStep, UnitState
 from paxlite.storage import paths
-from paxlite.train_step import State, TrainStep, UnitState
 
 logger = logging.getLogger(__name__)
 

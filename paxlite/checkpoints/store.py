@@ -20,9 +20,9 @@ from paxlite.checkpoints.pieces import Path, Share
 from paxlite.errors import StorageError
 from paxlite.experiment import Checkpointing
 from paxlite.hardware import cluster
+from paxlite.stages.train_step import State
 from paxlite.stages.units import Unit
 from paxlite.storage import paths
-from paxlite.train_step import State
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from paxlite.config.bindings import Bindings
 from paxlite.config.names import Names, constant
 from paxlite.config.syntax import Binding, Key, Macro, Reference
 from paxlite.errors import InputError, blamed_on_input, suggestion
-from paxlite.optimizer import Factory
+from paxlite.optimizer.rule import Factory
 from paxlite.policy import CheckpointPolicy
 
 _MAX_DEPTH = 64

@@ -31,9 +31,9 @@ from paxlite.layers.kernels import (
 )
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.positions import LearnedPositions, RotaryScaling
-from paxlite.optimizer import Optimizer, WarmupCosine
+from paxlite.optimizer.praxis import PraxisCosine, praxis_adam
+from paxlite.optimizer.rule import Optimizer, WarmupCosine
 from paxlite.policy import CheckpointPolicy, PolicySpec
-from paxlite.praxis_optimizer import PraxisCosine, praxis_adam
 from paxlite.stages.pipelining import Pipelining
 
 _OURS: tuple[Any, ...] = (

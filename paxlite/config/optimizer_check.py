@@ -16,10 +16,11 @@ import jax.numpy as jnp
 import optax
 from jax.extend.core import JaxprEqn, primitives
 
-from paxlite import jaxprs, shadows, weight_decay
+from paxlite import jaxprs, trees
 from paxlite.errors import InputError, blamed_on_input
 from paxlite.layers.stack import Weights
-from paxlite.optimizer import Optimizer
+from paxlite.optimizer import shadows, weight_decay
+from paxlite.optimizer.rule import Optimizer
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def _obstacles(trial: "_Trial") -> Iterator[str]:
     if any(state.cache is None for state in trial.states(optax.contrib.SAMState)):
         yield "uses optax.contrib.sam with opaque_mode, which needs to call the loss. Turn it off"
 
-    shadowed = shadows.find(shadows.by_name(trial.state)).keys() & shadows.by_name(trial.weights)
+    shadowed = shadows.find(trees.by_name(trial.state)).keys() & trees.by_name(trial.weights)
     copies = [
         getattr(s, kind.copies) for kind in shadows.KINDS for s in trial.states(kind.state_type)
     ]
@@ -146,7 +147,7 @@ class _Trial:
         def second_changes(rate: jax.Array, gradients: Any, weights: Any, state: Any) -> Any:
             _, state = self.optimizer.update(gradients, state, weights, rate)
             own = self.optimizer.own_update(gradients, state, weights, rate)
-            return shadows.by_name(own.changes)
+            return trees.by_name(own.changes)
 
         return self._sources(second_changes, _tests_finiteness)
 
@@ -176,7 +177,7 @@ class _Trial:
         rate = jax.ShapeDtypeStruct((), jnp.float32)
         trace = jax.make_jaxpr(function, return_shape=True)
         traced, results = trace(rate, self.weights, self.weights, self.state)
-        names = shadows.by_name(self.weights)
+        names = trees.by_name(self.weights)
         marks = [frozenset([_Source("rate")])]
         for what in ("gradient", "weight"):
             marks += [frozenset([_Source(what, name)]) for name in names]

@@ -5,8 +5,8 @@ A row depends on the seed, the weights and the sources' positions, and on nothin
 
 from collections.abc import Sequence
 
-from paxlite.batch import Batch
 from paxlite.data import positions
+from paxlite.data.batch import Batch
 from paxlite.data.positions import Position
 from paxlite.data.rows import Rows
 from paxlite.data.sources import Source

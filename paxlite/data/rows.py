@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.data.windows import PackedRows, WholeRows
 
 

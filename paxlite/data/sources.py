@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.data.windows import PackedRows, WholeRows
 
 

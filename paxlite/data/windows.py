@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.data.shards import Shard
 from paxlite.data.stored_arrays import StoredArray
 

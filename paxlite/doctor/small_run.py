@@ -16,11 +16,11 @@ import optax
 from etils import epath
 from flax import traverse_util
 
-from paxlite.batch import Batch
 from paxlite.checkpoints import identity, pieces
 from paxlite.checkpoints.manifest import DamagedError, Manifest
 from paxlite.checkpoints.restore import Restorer
 from paxlite.checkpoints.store import SAVE_ADVICE, Store
+from paxlite.data.batch import Batch
 from paxlite.errors import RunError
 from paxlite.experiment import Checkpointing
 from paxlite.hardware import cluster
@@ -32,9 +32,9 @@ from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.layers.embedding import TABLE
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.stack import Weights
+from paxlite.stages.train_step import UnitState, weights_of
 from paxlite.stages.units import EMBEDDING, HEAD
 from paxlite.storage import paths
-from paxlite.train_step import UnitState, weights_of
 
 
 class SmallRun:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.doctor import probes
 from paxlite.hardware import accelerators, cluster
 from paxlite.jobs.job import Job
@@ -24,8 +24,8 @@ from paxlite.policy import CheckpointPolicy
 from paxlite.stages.executor import Step
 from paxlite.stages.programs import ACTIVATIONS, LayerPrograms
 from paxlite.stages.runtime import Program, Runtime
+from paxlite.stages.train_step import State, weights_of
 from paxlite.stages.units import EMBEDDING, HEAD
-from paxlite.train_step import State, weights_of
 
 _FORWARD = ("forward", "forward_and_backward")
 _BACKWARD = ("backward", "backward_input", "backward_weights")

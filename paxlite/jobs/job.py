@@ -20,7 +20,7 @@ from paxlite.jobs import backend
 from paxlite.layers.language_model import LanguageModel
 from paxlite.stages.executor import Executor
 from paxlite.stages.pipelining import Pipelining
-from paxlite.train_step import TrainStep
+from paxlite.stages.train_step import TrainStep
 
 R = TypeVar("R", bound=Rows)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.errors import InputError
 from paxlite.huggingface.architecture import unknown_kernels
 from paxlite.jobs import weights

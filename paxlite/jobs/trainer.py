@@ -4,11 +4,11 @@ import contextlib
 import logging
 import time
 
-from paxlite.batch import Batch
 from paxlite.checkpoints import identity, version_1
 from paxlite.checkpoints.manifest import Manifest
 from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.checkpoints.store import Store, steps_in
+from paxlite.data.batch import Batch
 from paxlite.hardware import accelerators, cluster
 from paxlite.jobs import evaluation, preflight, weights
 from paxlite.jobs.job import Job
@@ -19,8 +19,8 @@ from paxlite.run.monitor import Monitor
 from paxlite.run.profiler import Profiler
 from paxlite.run.run_folder import RunFolder
 from paxlite.run.stopping import StopRequests, Watchdog
+from paxlite.stages.train_step import State
 from paxlite.storage import paths
-from paxlite.train_step import State
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from paxlite.huggingface.reading import Published, is_published
 from paxlite.jobs.job import Job
 from paxlite.run.run_folder import RunFolder
 from paxlite.stages.executor import ByUnit
+from paxlite.stages.train_step import weights_of
 from paxlite.storage import hub
-from paxlite.train_step import weights_of
 
 logger = logging.getLogger(__name__)
 

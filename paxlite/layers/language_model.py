@@ -14,7 +14,7 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from paxlite import jaxprs
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.errors import Count, InputError, Positive, Size, SmallCount
 from paxlite.layers import stack
 from paxlite.layers.attention import Attention

@@ -20,7 +20,7 @@ from paxlite.planner.topologies import Topology
 from paxlite.stages.executor import Executor
 from paxlite.stages.rehearsal import Compilation
 from paxlite.stages.runtime import OutOfMemoryError, Program
-from paxlite.train_step import TrainStep
+from paxlite.stages.train_step import TrainStep
 
 
 class _EachKindOnce(Compilation):

@@ -19,8 +19,8 @@ from paxlite.stages import rehearsal
 from paxlite.stages.executor import Executor
 from paxlite.stages.programs import ACTIVATIONS, MICROBATCHES
 from paxlite.stages.runtime import Program
+from paxlite.stages.train_step import TrainStep
 from paxlite.stages.units import Unit
-from paxlite.train_step import TrainStep
 
 Key = tuple[str, str]  # A program's owner and kind.
 

@@ -12,7 +12,7 @@ import jax
 from paxlite.errors import RunError
 from paxlite.experiment import Training
 from paxlite.run.metrics import Row
-from paxlite.train_step import Summary
+from paxlite.stages.train_step import Summary
 
 logger = logging.getLogger(__name__)
 

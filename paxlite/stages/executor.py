@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.hardware.compiler_options import Options
 from paxlite.hardware.mesh import mesh_of
 from paxlite.layers.embedding import TABLE

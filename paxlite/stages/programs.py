@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.hardware.compiler_options import Options
 from paxlite.layers import loss
 from paxlite.layers.language_model import LanguageModel

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.hardware import sharding
 from paxlite.layers import Pipeline, Repeat, stack
 from paxlite.layers.embedding import TABLE

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 from paxlite.checkpoints import evaluation_weights, pieces
-from paxlite.train_step import weights_of
+from paxlite.stages.train_step import weights_of
 from tests import plain
 
 BATCHES = [plain.random_batch(seed) for seed in range(3)]

@@ -12,8 +12,8 @@ import pytest
 import scipy
 
 from paxlite import config
-from paxlite.batch import Batch
 from paxlite.data import tokenizers
+from paxlite.data.batch import Batch
 from paxlite.huggingface import writing
 from paxlite.jobs import sampling, weights
 from paxlite.jobs.job import Job

@@ -12,7 +12,7 @@ from paxlite.layers.fused import mosaic_gpu
 from paxlite.planner.request import Request
 from paxlite.stages.executor import Step
 from paxlite.stages.runtime import Program
-from paxlite.train_step import weights_of
+from paxlite.stages.train_step import weights_of
 from tests import plain, runs
 
 SCHEDULES = ["zero_bubble", "1f1b", "gpipe", "interleaved", "1f1b", "zero_bubble", "zbv", "spmd"]
@@ -184,6 +184,8 @@ def test_running_out_of_memory_names_the_stage_and_the_planner(paxlite, monkeypa
             self.run = too_large
 
     monkeypatch.setattr(Program, "__init__", spoil)
-    monkeypatch.setattr("paxlite.train_step.TrainStep.compile", lambda *args, **options: None)
+    monkeypatch.setattr(
+        "paxlite.stages.train_step.TrainStep.compile", lambda *args, **named: None
+    )
     status, _, log = paxlite(*runs.flags("run"))
     assert (status, "stage 1 ran out of memory" in log, "paxlite plan" in log) == (1, True, True)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from paxlite.batch import Batch
+from paxlite.data.batch import Batch
 from paxlite.stages.actions import Kind
 from paxlite.stages.executor import Step
 from paxlite.stages.runtime import Runtime
-from paxlite.train_step import weights_of
+from paxlite.stages.train_step import weights_of
 from tests import emulated_cudnn, plain
 from tests.plain import LIGHT
 

@@ -13,6 +13,8 @@ import jax
 import numpy as np
 import optax
 
+from paxlite import trees
+
 Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
@@ -73,28 +75,14 @@ def find(names: Collection[str]) -> dict[str, Shadow]:
 
 def evaluation_weights(weights: Any, state: optax.OptState) -> Any:
     """One layer's weights, as its optimizer means them to be used."""
-    arrays = by_name(state)
+    arrays = trees.by_name(state)
     shadows = find(arrays)
 
     def evaluated(path: jax.tree_util.KeyPath, weight: jax.Array) -> jax.Array:
-        shadow = shadows.get(name_of(path))
+        shadow = shadows.get(trees.name_of(path))
         if shadow is None:
             return weight
         copy = arrays[shadow.copy].astype(weight.dtype)
         return shadow.kind.evaluated(weight, copy, arrays[shadow.scalar]).astype(weight.dtype)
 
     return jax.tree.map_with_path(evaluated, weights)
-
-
-def name_of(path: jax.tree_util.KeyPath) -> str:
-    """As the end of an array's name in a checkpoint."""
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def by_name(tree: Any) -> dict[str, Any]:
-    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def replaced(tree: Any, leaves: dict[str, Any]) -> Any:
-    """`tree`, with `leaves` in place of those that have their names."""
-    return jax.tree.map_with_path(lambda path, leaf: leaves.get(name_of(path), leaf), tree)

@@ -6,8 +6,8 @@ import numpy as np
 import optax
 import pytest
 
-from paxlite.optimizer import WarmupCosine
-from paxlite.train_step import weights_of
+from paxlite.optimizer.rule import WarmupCosine
+from paxlite.stages.train_step import weights_of
 from tests import plain
 
 BATCHES = [plain.random_batch(seed) for seed in range(20)]

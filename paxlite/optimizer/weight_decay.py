@@ -7,22 +7,23 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from paxlite import shadows
+from paxlite import trees
+from paxlite.optimizer import shadows
 
 
 def is_decayed(weights: Any) -> Any:
     """Matrices are. The name matters too, since the biases of Flax's attention have two axes."""
 
     def is_matrix(path: jax.tree_util.KeyPath, weight: jax.Array) -> bool:
-        return weight.ndim >= 2 and shadows.name_of(path[-1:]) not in ("bias", "scale")
+        return weight.ndim >= 2 and trees.name_of(path[-1:]) not in ("bias", "scale")
 
     return jax.tree.map_with_path(is_matrix, weights)
 
 
 def matrices(weights: Any) -> dict[str, Any]:
     """The weights that are decayed, by name."""
-    decayed = shadows.by_name(is_decayed(weights))
-    return {name: weight for name, weight in shadows.by_name(weights).items() if decayed[name]}
+    decayed = trees.by_name(is_decayed(weights))
+    return {name: weight for name, weight in trees.by_name(weights).items() if decayed[name]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,16 +36,16 @@ class Update:
 
     def steps(self) -> dict[str, jax.Array]:
         """By each weight's name, the step of descent. A schedule-free optimizer takes it in `z`."""
-        old, new = shadows.by_name(self.old_state), shadows.by_name(self.state)
-        steps = shadows.by_name(self.changes)
+        old, new = trees.by_name(self.old_state), trees.by_name(self.state)
+        steps = trees.by_name(self.changes)
         for name, shadow in schedule_free(self.state).items():
             steps[name] = new[shadow.copy] - old[shadow.copy]
         return steps
 
     def decayed(self, shrinkage: dict[str, jax.Array]) -> "Update":
         """This update, had the step of each of these weights been lower by that much."""
-        old, new = shadows.by_name(self.old_state), shadows.by_name(self.state)
-        changes, averaged = shadows.by_name(self.changes), schedule_free(self.state)
+        old, new = trees.by_name(self.old_state), trees.by_name(self.state)
+        changes, averaged = trees.by_name(self.changes), schedule_free(self.state)
         for name, amount in shrinkage.items():
             if shadow := averaged.get(name):
                 new[shadow.copy] = (new[shadow.copy] - amount).astype(new[shadow.copy].dtype)
@@ -57,20 +58,20 @@ class Update:
         """This update for norms and biases, and `other` for the matrices and their state."""
         changes = matrices(other.changes)
         endings = tuple(f".{name}" for name in changes)
-        state = {n: leaf for n, leaf in shadows.by_name(other.state).items() if n.endswith(endings)}
+        state = {n: leaf for n, leaf in trees.by_name(other.state).items() if n.endswith(endings)}
         return self._replaced(changes, state)
 
     def _replaced(self, changes: dict[str, jax.Array], state: dict[str, jax.Array]) -> "Update":
         return dataclasses.replace(
             self,
-            changes=shadows.replaced(self.changes, changes),
-            state=shadows.replaced(self.state, state),
+            changes=trees.replaced(self.changes, changes),
+            state=trees.replaced(self.state, state),
         )
 
 
 def schedule_free(state: optax.OptState) -> dict[str, shadows.Shadow]:
     """By name, the weights that a schedule-free optimizer trains."""
-    found = shadows.find(shadows.by_name(state))
+    found = shadows.find(trees.by_name(state))
     return {name: shadow for name, shadow in found.items() if shadow.kind is shadows.SCHEDULE_FREE}
 
 

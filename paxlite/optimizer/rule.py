@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from paxlite import shadows, weight_decay
+from paxlite import trees
 from paxlite.errors import Fraction, InputError, NonNegative, Positive, Step
-from paxlite.weight_decay import Update
+from paxlite.optimizer import weight_decay
+from paxlite.optimizer.weight_decay import Update
 
 Schedule = Callable[[Any], Any]  # From the number of steps taken to the learning rate.
 
@@ -173,8 +174,8 @@ def _with_current_settings(
         *parents, last = name.split(".")
         return last == "learning_rate" or parents[-1:] == ["hyperparams"]
 
-    settings = list(filter(is_setting, shadows.by_name(state)))
+    settings = list(filter(is_setting, trees.by_name(state)))
     if not settings:
         return state
-    current = shadows.by_name(rule.init(weights))  # The compiler drops the rest of it.
-    return shadows.replaced(state, {name: current[name] for name in settings})
+    current = trees.by_name(rule.init(weights))  # The compiler drops the rest of it.
+    return trees.replaced(state, {name: current[name] for name in settings})

@@ -9,8 +9,8 @@ import optax
 import pytest
 from optax import contrib
 
-from paxlite import shadows
-from paxlite.optimizer import Optimizer
+from paxlite.optimizer import shadows
+from paxlite.optimizer.rule import Optimizer
 from tests import plain
 
 DECAY, STEPS = 0.3, 5

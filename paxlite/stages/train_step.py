@@ -12,10 +12,11 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from paxlite import shadows
-from paxlite.batch import Batch
+from paxlite import trees
+from paxlite.data.batch import Batch
 from paxlite.layers.stack import Weights
-from paxlite.optimizer import Optimizer
+from paxlite.optimizer import shadows
+from paxlite.optimizer.rule import Optimizer
 from paxlite.stages.actions import Kind
 from paxlite.stages.executor import ByUnit, Executor
 from paxlite.stages.programs import Inputs
@@ -145,7 +146,7 @@ class _Stage:
         self.share = Program(self._share, *here, everywhere)
         self.update = Program(self._update, *here, (state, everywhere), donate=0)
         self.evaluation_weights = Program(self._evaluation_weights, *here, weights_of(state))
-        self.has_shadows = any(shadows.find(shadows.by_name(s.optimizer)) for s in state.values())
+        self.has_shadows = any(shadows.find(trees.by_name(s.optimizer)) for s in state.values())
 
     def own(self, by_unit: dict[str, Any]) -> dict[str, Any]:
         return {name: by_unit[name] for name in self.units}

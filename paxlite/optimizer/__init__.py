@@ -1,0 +1,1 @@
+"""How gradients become changes to the weights. `rule` is the place to start."""
