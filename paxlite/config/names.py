@@ -32,7 +32,8 @@ from paxlite.layers.kernels import (
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.positions import LearnedPositions, RotaryScaling
 from paxlite.optimizer.praxis import PraxisCosine, praxis_adam
-from paxlite.optimizer.rule import Optimizer, WarmupCosine
+from paxlite.optimizer.rule import Optimizer
+from paxlite.optimizer.schedules import WarmupCosine
 from paxlite.policy import CheckpointPolicy, PolicySpec
 from paxlite.stages.pipelining import Pipelining
 

@@ -11,7 +11,8 @@ from optax import contrib
 
 from paxlite.config import names, optimizer_check
 from paxlite.errors import InputError
-from paxlite.optimizer.rule import Optimizer, WarmupCosine
+from paxlite.optimizer.rule import Optimizer
+from paxlite.optimizer.schedules import WarmupCosine
 
 MATRIX, VECTOR = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((4, 3), (3,)))
 LAYER = {"up": MATRIX, "down": MATRIX, "bias": VECTOR}

@@ -184,8 +184,6 @@ def test_running_out_of_memory_names_the_stage_and_the_planner(paxlite, monkeypa
             self.run = too_large
 
     monkeypatch.setattr(Program, "__init__", spoil)
-    monkeypatch.setattr(
-        "paxlite.stages.train_step.TrainStep.compile", lambda *args, **named: None
-    )
+    monkeypatch.setattr("paxlite.stages.train_step.TrainStep.compile", lambda *args, **named: None)
     status, _, log = paxlite(*runs.flags("run"))
     assert (status, "stage 1 ran out of memory" in log, "paxlite plan" in log) == (1, True, True)

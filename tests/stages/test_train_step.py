@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from paxlite.optimizer.rule import WarmupCosine
+from paxlite.optimizer.schedules import WarmupCosine
 from paxlite.stages.train_step import weights_of
 from tests import plain
 
