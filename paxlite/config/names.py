@@ -30,7 +30,8 @@ from paxlite.layers.kernels import (
     SplashAttention,
 )
 from paxlite.layers.language_model import LanguageModel
-from paxlite.layers.positions import LearnedPositions, RotaryScaling
+from paxlite.layers.norms import OffsetRMSNorm
+from paxlite.layers.positions import LearnedPositions, LinearScaling, RotaryScaling, YarnScaling
 from paxlite.optimizer.praxis import PraxisCosine, praxis_adam
 from paxlite.optimizer.rule import Optimizer
 from paxlite.optimizer.schedules import WarmupCosine
@@ -41,6 +42,7 @@ _OURS: tuple[Any, ...] = (
     *(Experiment, LanguageModel, Pipelining, MeshSpec, Data, Optimizer, Training, Checkpointing),
     *(getattr(layers, name) for name in layers.__all__),
     *(BlockwiseAttention, CudnnAttention, MosaicGpuAttention, PlatformAttention, SplashAttention),
+    *(LinearScaling, OffsetRMSNorm, YarnScaling),
     *(LearnedPositions, PolicySpec, RandomTokens, RotaryScaling, WarmupCosine),
     *(PraxisCosine, praxis_adam, folder_split, python_library),
 )

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from paxlite.hardware import cluster, sharding
 from paxlite.hardware.mesh import AXES
 from paxlite.jobs.job import Job
-from paxlite.layers.kernels import Kernel, Problem
+from paxlite.layers.kernels import Kernel, Problem, with_cap
 from paxlite.stages.runtime import Program
 
 _EACH_DEVICE = PartitionSpec(AXES)  # Of the leading axis.
@@ -60,7 +60,8 @@ class Probes:
 
     def attention_seconds(self, kernel: Kernel, problem: Problem) -> float:
         """For the job's batch, in both passes."""
-        length, heads, kv_heads, width, dtype, window = problem
+        length, heads, kv_heads, width, dtype, window, soft_cap = problem
+        attend = with_cap(kernel, soft_cap)
         rows = self._job.batch_size // self._mesh.shape["replica"]
 
         def noise(count: int) -> jax.Array:
@@ -69,7 +70,7 @@ class Probes:
 
         def both_passes(*qkv: jax.Array) -> Any:
             segment_ids = jnp.ones((rows, length), jnp.int32)
-            context, pullback = jax.vjp(lambda q, k, v: kernel(q, k, v, segment_ids, window), *qkv)
+            context, pullback = jax.vjp(lambda q, k, v: attend(q, k, v, segment_ids, window), *qkv)
             return pullback(context)
 
         return self._program_seconds(both_passes, noise(heads), noise(kv_heads), noise(kv_heads))

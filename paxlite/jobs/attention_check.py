@@ -15,6 +15,7 @@ from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.layers.kernels import Choice, Kernel, Problem
 
 TOLERANCE = 0.05  # At any one position. Rounding to bfloat16 comes to about a fifth of it.
+_LOW_CAP = 1.0  # Random logits reach this, but not a real cap, which could be ignored unseen.
 _RESULTS = ("its result", "the queries' gradient", "the keys' gradient", "the values' gradient")
 
 
@@ -62,8 +63,16 @@ def _agreed_fault(job: Job, choice: Choice, problem: Problem) -> str | None:
 
 def fault_of(job: Job, kernel: Kernel, reference: Kernel, problem: Problem) -> str | None:
     """How `kernel` departs from `reference` on one device's share of the heads, if it does."""
+    fault = _departure(job, kernel, reference, problem)
+    if fault or problem.soft_cap is None or problem.soft_cap <= _LOW_CAP:
+        return fault
+    fault = _departure(job, kernel, reference, problem._replace(soft_cap=_LOW_CAP))
+    return fault and f"{fault}, with a soft cap of {_LOW_CAP:g}"
+
+
+def _departure(job: Job, kernel: Kernel, reference: Kernel, problem: Problem) -> str | None:
     arrays, segment_ids = _rows(problem, job.grid.shape[-1], job.experiment.data.packed)
-    run = functools.partial(_both_passes, job, problem.window, segment_ids)
+    run = functools.partial(_both_passes, job, problem, segment_ids)
     try:
         found = run(kernel, arrays)
     except Exception as error:  # Whatever a kernel, its compiler or the device can raise.
@@ -103,17 +112,18 @@ def _rows(problem: Problem, ways: int, packed: bool) -> tuple[list[np.ndarray], 
 
 def _both_passes(
     job: Job,
-    window: int | None,
+    problem: Problem,
     segment_ids: np.ndarray,
     kernel: Kernel,
     arrays: list[np.ndarray],
 ) -> list[np.ndarray]:
     """The result and the three gradients. As in a step, it runs under `vmap` over the replicas."""
     alone = mesh.mesh_of(np.full((1,) * len(mesh.AXES), job.local_device))
+    attend, window = kernels.with_cap(kernel, problem.soft_cap), problem.window
 
     def one_replica(segment_ids: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         *qkv, d_context = arrays
-        context, pullback = jax.vjp(lambda q, k, v: kernel(q, k, v, segment_ids, window), *qkv)
+        context, pullback = jax.vjp(lambda q, k, v: attend(q, k, v, segment_ids, window), *qkv)
         return [context, *pullback(jnp.asarray(d_context, context.dtype))]
 
     options = dict(job.compiler_options)

@@ -3,11 +3,12 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from paxlite.errors import Count, InputError, Positive, Size
 from paxlite.hardware.sharding import constrain
-from paxlite.layers.kernels import Kernel, PlatformAttention
+from paxlite.layers.kernels import Kernel, PlatformAttention, Problem, with_cap
 from paxlite.layers.linear import Linear, fused
 from paxlite.layers.positions import Rotary
 
@@ -22,6 +23,10 @@ class Attention(nn.Module):
         fused_qkv: join q, k and v for one product. They are separate weights either way.
         window: how many keys a query sees, its own included. None: all before it.
         qkv_bias: biases on q, k and v, even without `use_bias`.
+        qk_norm: a norm over each head of the queries and of the keys, before rotary positions.
+            True is `nn.RMSNorm()`.
+        query_scale: what a query's product with a key is multiplied by. None: `H ** -0.5`.
+        soft_cap: each scaled product `s` becomes `soft_cap * tanh(s / soft_cap)`.
     """
 
     num_heads: Count | None
@@ -34,6 +39,9 @@ class Attention(nn.Module):
     kernel: Kernel = PlatformAttention()
     window: Size | None = None
     qkv_bias: bool = False
+    qk_norm: bool | nn.Module = False
+    query_scale: Positive | None = None
+    soft_cap: Positive | None = None
 
     @nn.nowrap
     def head_shape(self, model_dims: int) -> tuple[int, int, int]:
@@ -62,6 +70,11 @@ class Attention(nn.Module):
             )
         return heads, kv_heads, width
 
+    @nn.nowrap
+    def problem(self, length: int, model_dims: int, dtype: np.dtype) -> Problem:
+        """What it asks of its kernel."""
+        return Problem(length, *self.head_shape(model_dims), dtype, self.window, self.soft_cap)
+
     @nn.compact
     def __call__(
         self,
@@ -89,10 +102,18 @@ class Attention(nn.Module):
             )
             for linear, y in zip(linears, qkv, strict=True)
         )
+        if self.qk_norm:
+            norm = self.qk_norm if isinstance(self.qk_norm, nn.Module) else nn.RMSNorm(parent=None)
+            q_BTNH = norm.copy(name="query_norm")(q_BTNH).astype(q_BTNH.dtype)
+            k_BTKH = norm.copy(name="key_norm")(k_BTKH).astype(k_BTKH.dtype)
         if self.rotary:
             q_BTNH, k_BTKH = self.rotary(q_BTNH, positions), self.rotary(k_BTKH, positions)
+        if self.query_scale is not None:
+            # Every kernel divides by the root of H. Put into the queries, a scale holds for all.
+            q_BTNH = (q_BTNH * np.float32(self.query_scale * H**0.5)).astype(q_BTNH.dtype)
 
-        context_BTNH = self.kernel(q_BTNH, k_BTKH, v_BTKH, segment_ids, self.window)
+        attend = with_cap(self.kernel, self.soft_cap)
+        context_BTNH = attend(q_BTNH, k_BTKH, v_BTKH, segment_ids, self.window)
         out = Linear(N * H, D, ("heads", "width"), self.use_bias, self.init_std, name="out")
         y_BTD = constrain(out(context_BTNH.reshape(B, T, N * H)), "batch", None, None)
         return checkpoint_name(y_BTD, "out_proj")

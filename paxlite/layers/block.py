@@ -1,4 +1,4 @@
-"""The decoder block. GPT and Llama differ only in the parts that they pass in."""
+"""The decoder block. GPT, Llama and Gemma differ only in the parts that they pass in."""
 
 import flax.linen as nn
 import jax
@@ -8,12 +8,17 @@ from paxlite.layers.dropout import RowDropout
 
 
 class DecoderBlock(nn.Module):
-    """Attention, then feed-forward, each on a normed copy of `x` and added back to it."""
+    """Attention, then feed-forward, each on a normed copy of `x` and added back to it.
+
+    Attributes:
+        post_norm: norms the output of each before it is added, as in Gemma.
+    """
 
     norm: nn.Module
     attention: nn.Module
     feed_forward: nn.Module
     dropout_rate: Probability = 0.0
+    post_norm: nn.Module | None = None
 
     @nn.compact
     def __call__(
@@ -24,11 +29,13 @@ class DecoderBlock(nn.Module):
         rows: jax.Array | None = None,
         deterministic: bool = True,
     ) -> jax.Array:
-        def normed(x_BTD: jax.Array, name: str) -> jax.Array:
-            return self.norm.copy(name=name)(x_BTD).astype(x_BTD.dtype)
+        def normed(norm: nn.Module | None, name: str, x_BTD: jax.Array) -> jax.Array:
+            return x_BTD if norm is None else norm.copy(name=name)(x_BTD).astype(x_BTD.dtype)
 
         def dropout(y_BTD: jax.Array) -> jax.Array:
             return RowDropout(self.dropout_rate)(y_BTD, rows, deterministic)
 
-        x_BTD += dropout(self.attention(normed(x_BTD, "attention_norm"), segment_ids, positions))
-        return x_BTD + dropout(self.feed_forward(normed(x_BTD, "feed_forward_norm")))
+        y_BTD = self.attention(normed(self.norm, "attention_norm", x_BTD), segment_ids, positions)
+        x_BTD += dropout(normed(self.post_norm, "attention_post_norm", y_BTD))
+        y_BTD = self.feed_forward(normed(self.norm, "feed_forward_norm", x_BTD))
+        return x_BTD + dropout(normed(self.post_norm, "feed_forward_post_norm", y_BTD))

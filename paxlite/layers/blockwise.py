@@ -19,9 +19,15 @@ from paxlite.policy import CONTEXT_STATISTICS
 
 _MASKED = -1e30  # Finite, so that a tile that is all masked makes no NaN.
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-_traced_once = functools.partial(jax.jit, static_argnums=(0, 1))  # For each shape, not each layer.
+_traced_once = functools.partial(jax.jit, static_argnums=0)  # For each shape, not each layer.
 
 Arrays = tuple[jax.Array, ...]
+
+
+class _Settings(NamedTuple):
+    size: int  # Of a block.
+    window: int
+    soft_cap: float | None
 
 
 class Tile(NamedTuple):
@@ -45,6 +51,7 @@ class BlockwiseAttention:
         v_BTKH: jax.Array,
         segment_ids_BT: jax.Array,
         window: int | None = None,
+        soft_cap: float | None = None,
     ) -> jax.Array:
         length = q_BTNH.shape[1]
         size = min(self.block_size, length)
@@ -54,18 +61,18 @@ class BlockwiseAttention:
             return jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2))
 
         padded = map(pad, (q_BTNH, k_BTKH, v_BTKH, segment_ids_BT))
-        return _attend(size, window or length + size, *padded)[:, :length]
+        return _attend(_Settings(size, window or length + size, soft_cap), *padded)[:, :length]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(
-    size: int, window: int, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array
+    settings: _Settings, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array
 ) -> jax.Array:
-    return _forward(size, window, q, k, v, segments)[0]
+    return _forward(settings, q, k, v, segments)[0]
 
 
-def _forward(size: int, window: int, *inputs: jax.Array) -> tuple[jax.Array, Arrays]:
-    context_BTNH, log_total = _context_and_log_total(size, window, *inputs)
+def _forward(settings: _Settings, *inputs: jax.Array) -> tuple[jax.Array, Arrays]:
+    context_BTNH, log_total = _context_and_log_total(settings, *inputs)
     # Both are named here: a policy that kept only the first would still run attention again.
     context_BTNH = checkpoint_name(context_BTNH, "context")
     return context_BTNH, (*inputs, context_BTNH, checkpoint_name(log_total, CONTEXT_STATISTICS))
@@ -73,19 +80,19 @@ def _forward(size: int, window: int, *inputs: jax.Array) -> tuple[jax.Array, Arr
 
 @_traced_once
 def _context_and_log_total(
-    size: int,
-    window: int,
+    settings: _Settings,
     q_BTNH: jax.Array,
     k_BTKH: jax.Array,
     v_BTKH: jax.Array,
     segments_BT: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
+    size = settings.size
     q, k, v = (_to_blocks(x, size, k_BTKH.shape[2]) for x in (q_BTNH, k_BTKH, v_BTKH))
 
     def add_tile(running: Arrays, tile: Tile) -> Arrays:
         i, j, visible_Bts = tile
         peak, total, context = (x[i] for x in running)
-        logits = _logits(q[i], k[j], visible_Bts)
+        logits = _masked(_logits(q[i], k[j], settings.soft_cap), visible_Bts)
         new_peak = jnp.maximum(peak, logits.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
         total = decay * total + weights.sum(axis=-1, keepdims=True)
@@ -95,14 +102,15 @@ def _context_and_log_total(
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start: Arrays = (zeros + _MASKED, zeros, jnp.zeros(q.shape, jnp.float32))
-    peak, total, context = _over_tiles(add_tile, start, segments_BT, size, window, after=q)
+    peak, total, context = _over_tiles(add_tile, start, segments_BT, settings, after=q)
     return _from_blocks(context / total, size, q_BTNH), (peak + jnp.log(total))[..., 0]
 
 
 @_traced_once
 def _backward(
-    size: int, window: int, residuals: Arrays, d_context_BTNH: jax.Array
+    settings: _Settings, residuals: Arrays, d_context_BTNH: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+    size = settings.size
     q_BTNH, k_BTKH, v_BTKH, segments_BT, context_BTNH, log_total = residuals
     q, k, v, context, d_context = (
         _to_blocks(x, size, k_BTKH.shape[2])
@@ -114,10 +122,13 @@ def _backward(
 
     def add_tile(gradients: Arrays, tile: Tile) -> Arrays:
         (dq, dk, dv), (i, j, visible_Bts) = gradients, tile
-        logits = _logits(q[i], k[j], visible_Bts)
-        weights = jnp.exp(logits - log_total[i][..., None])
+        logits = _logits(q[i], k[j], settings.soft_cap)
+        weights = jnp.exp(_masked(logits, visible_Bts) - log_total[i][..., None])
         d_weights = _einsum("bkth,bksh->bkts", d_context[i], v[j])
-        d_logits = (weights * (d_weights - mean_d_weight[i]) * q.shape[-1] ** -0.5).astype(q.dtype)
+        d_logits = weights * (d_weights - mean_d_weight[i])
+        if settings.soft_cap is not None:
+            d_logits *= 1 - jnp.square(logits / settings.soft_cap)  # The slope of tanh.
+        d_logits = (d_logits * q.shape[-1] ** -0.5).astype(q.dtype)
         return (
             dq.at[i].add(_einsum("bkts,bksh->bkth", d_logits, k[j])),
             dk.at[j].add(_einsum("bkht,bkts->bkhs", q_mT[i], d_logits)),
@@ -125,7 +136,7 @@ def _backward(
         )
 
     zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k.mT, v.mT))
-    dq, dk, dv = _over_tiles(add_tile, zeros, segments_BT, size, window, after=d_context)
+    dq, dk, dv = _over_tiles(add_tile, zeros, segments_BT, settings, after=d_context)
     return (
         _from_blocks(dq, size, q_BTNH),
         _from_blocks(dk.mT, size, k_BTKH),
@@ -141,8 +152,7 @@ def _over_tiles(
     add_tile: Callable[[Arrays, Tile], Arrays],
     sums: Arrays,
     segments_BT: jax.Array,
-    size: int,
-    window: int,
+    settings: _Settings,
     after: jax.Array,
 ) -> Arrays:
     """Adds every tile on or below the diagonal that the window reaches, row by row.
@@ -151,6 +161,7 @@ def _over_tiles(
     and keep all of them at once. Counting the tiles from a start that waits for `after`, one of
     this layer's own arrays, leaves nothing in the loop that it can lift.
     """
+    size, window, _ = settings
     segments_Bns = segments_BT.reshape(len(segments_BT), -1, size)
     reach = (window + size - 2) // size  # How many earlier blocks a block's first query can see.
     count = sum(1 + min(i, reach) for i in range(segments_Bns.shape[1]))
@@ -170,12 +181,15 @@ def _over_tiles(
     return jax.lax.scan(step, start, length=count)[0][0]
 
 
-def _logits(q_BKtH: jax.Array, k_BKsH: jax.Array, visible_Bts: jax.Array) -> jax.Array:
-    """One tile's masked logits. Along `t` lie the queries of all G heads that share these keys."""
-    size = k_BKsH.shape[2]
-    visible_Bts = jnp.tile(visible_Bts, (1, q_BKtH.shape[2] // size, 1))
+def _logits(q_BKtH: jax.Array, k_BKsH: jax.Array, soft_cap: float | None) -> jax.Array:
+    """One tile's logits. Along `t` lie the queries of all G heads that share these keys."""
     logits = _einsum("bkth,bksh->bkts", q_BKtH, k_BKsH) * q_BKtH.shape[-1] ** -0.5
-    return jnp.where(visible_Bts[:, None], logits, _MASKED)
+    return logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
+
+
+def _masked(logits_BKts: jax.Array, visible_Bts: jax.Array) -> jax.Array:
+    groups = logits_BKts.shape[2] // visible_Bts.shape[1]
+    return jnp.where(jnp.tile(visible_Bts, (1, groups, 1))[:, None], logits_BKts, _MASKED)
 
 
 def _to_blocks(x_BTNH: jax.Array, size: int, kv_heads: int) -> jax.Array:

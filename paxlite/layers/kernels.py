@@ -10,7 +10,7 @@ from jax.sharding import AbstractDevice
 
 from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.layers.fused.cudnn import CudnnAttention
-from paxlite.layers.fused.kernel import FusedKernel, Kernel, Problem, target
+from paxlite.layers.fused.kernel import FusedKernel, Kernel, Problem, name_of, target, with_cap
 from paxlite.layers.fused.mosaic_gpu import MosaicGpuAttention
 from paxlite.layers.fused.splash import SplashAttention
 
@@ -25,6 +25,7 @@ __all__ = [
     "SplashAttention",
     "choose",
     "rule_out",
+    "with_cap",
 ]
 
 logger = logging.getLogger(__name__)
@@ -42,14 +43,20 @@ class PlatformAttention:
     other: Kernel = BlockwiseAttention()
 
     def __call__(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, window: int | None
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        segment_ids: jax.Array,
+        window: int | None,
+        soft_cap: float | None = None,
     ) -> jax.Array:
         kernel = self.other
         if device := target():
-            choice = choose(self, Problem.of(q, k, window), device)
+            choice = choose(self, Problem.of(q, k, window, soft_cap), device)
             choice.warn_if_slow()
             kernel = choice.kernel
-        return kernel(q, k, v, segment_ids, window)
+        return with_cap(kernel, soft_cap)(q, k, v, segment_ids, window)
 
 
 class Choice(NamedTuple):
@@ -61,8 +68,7 @@ class Choice(NamedTuple):
     def name(self) -> str:
         if isinstance(self.kernel, FusedKernel | BlockwiseAttention):
             return self.kernel.name
-        function = getattr(self.kernel, "func", self.kernel)  # Gin binds arguments by `partial`.
-        return getattr(function, "__name__", type(function).__name__)
+        return name_of(self.kernel)
 
     @property
     def can_move_on(self) -> bool:
@@ -90,6 +96,7 @@ def choose(kernel: Kernel, problem: Problem, device: AbstractDevice) -> Choice:
             break
         passed_over.append(f"{kernel.name} {reason}")
         kernel = kernel.fallback
+    with_cap(kernel, problem.soft_cap)  # Refuses one of the user's own that cannot take it.
     return Choice(kernel, tuple(passed_over), is_default)
 
 

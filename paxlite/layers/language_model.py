@@ -143,8 +143,7 @@ class LanguageModel:
         asked = []
         for part, shape in self.parts:
             if isinstance(part, Attention):
-                heads = part.head_shape(shape[-1])
-                asked.append((part.kernel, Problem(shape[1], *heads, self.dtype, part.window)))
+                asked.append((part.kernel, part.problem(shape[1], shape[-1], self.dtype)))
         return tuple(asked)
 
     def checkpoint_names(self, training: bool) -> frozenset[str]:

@@ -1,13 +1,14 @@
 """The two ways to tell a model where a token is."""
 
 import dataclasses
+import math
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxlite.errors import Positive, Size
+from paxlite.errors import InputError, NonNegative, Positive, Size
 from paxlite.hardware.sharding import constrain
 from paxlite.layers.linear import matrix_init
 
@@ -37,11 +38,76 @@ class RotaryScaling:
     high_turns: Positive = 4.0
     original_length: Size = 8192
 
-    def __call__(self, frequencies: np.ndarray) -> np.ndarray:
+    amplitude = 1.0
+
+    def __call__(self, frequencies: np.ndarray, base: float) -> np.ndarray:
         turns = frequencies * self.original_length / (2 * np.pi)
         return frequencies * np.interp(
             turns, [self.low_turns, self.high_turns], [1 / self.factor, 1]
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearScaling:
+    """Slows every pair by `factor`, as if the positions lay that much closer together."""
+
+    factor: Positive
+
+    amplitude = 1.0
+
+    def __call__(self, frequencies: np.ndarray, base: float) -> np.ndarray:
+        return frequencies / self.factor
+
+
+@dataclasses.dataclass(frozen=True)
+class YarnScaling:
+    """YaRN's stretch, which also lengthens queries and keys to keep attention as sharp.
+
+    A pair that turns more than `beta_fast` times in the original context is left, one that turns
+    fewer than `beta_slow` times is slowed by `factor`, and those between are blended by index.
+
+    Attributes:
+        attention_factor: what queries and keys are each multiplied by. None: `1 + ln(factor) / 10`.
+        mscale, mscale_all_dim: given both, and no `attention_factor`, it is the ratio of two such
+            terms, in which they weigh the logarithm above and below.
+        truncate: widen the blend to whole pairs.
+    """
+
+    factor: Positive
+    original_length: Size
+    attention_factor: Positive | None = None
+    mscale: NonNegative | None = None
+    mscale_all_dim: NonNegative | None = None
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+
+    @property
+    def amplitude(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = max(0.0, math.log(self.factor)) / 10
+        if self.mscale and self.mscale_all_dim:
+            return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
+        return 1 + growth
+
+    def __call__(self, frequencies: np.ndarray, base: float) -> np.ndarray:
+        pairs = len(frequencies)
+
+        def pair_that_turns(times: float) -> float:
+            return pairs * math.log(self.original_length / (2 * math.pi * times), base)
+
+        first, last = pair_that_turns(self.beta_fast), pair_that_turns(self.beta_slow)
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        # The published models were trained with these bounds, though the last pair is `pairs - 1`.
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        slowed = np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+        return frequencies * (1 - slowed + slowed / self.factor)
+
+
+# Each gives the pairs' new frequencies, and has an `amplitude` that the turned vectors are given.
+Scaling = RotaryScaling | LinearScaling | YarnScaling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,14 +118,24 @@ class Rotary:
     """
 
     base: Positive = 10_000.0
-    scaling: RotaryScaling | None = None
+    scaling: Scaling | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.scaling, YarnScaling) and self.base <= 1:
+            raise InputError(
+                f"Rotary.base is {self.base}, but YarnScaling needs each pair to turn more slowly "
+                "than the one before. Give a base above 1."
+            )
 
     def __call__(self, x_BTNH: jax.Array, positions_BT: jax.Array) -> jax.Array:
         half = x_BTNH.shape[-1] // 2
         frequencies = self.base ** (-np.arange(half) / half)
-        frequencies = self.scaling(frequencies) if self.scaling else frequencies
+        if self.scaling:
+            frequencies = self.scaling(frequencies, self.base)
         angles = positions_BT[:, :, None, None] * frequencies.astype(np.float32)
         sin, cos = jnp.sin(angles), jnp.cos(angles)
+        if self.scaling:
+            sin, cos = sin * self.scaling.amplitude, cos * self.scaling.amplitude
         first, second = jnp.split(x_BTNH.astype(jnp.float32), 2, axis=-1)
         turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
         return turned.astype(x_BTNH.dtype)

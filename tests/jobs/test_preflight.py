@@ -31,7 +31,7 @@ def log(caplog, monkeypatch):
 
 def spoil_cudnn(monkeypatch):
     sound = CudnnAttention.on_one_device
-    unpacked = lambda self, q, k, v, ids, window: sound(self, q, k, v, jnp.ones_like(ids), window)
+    unpacked = lambda self, q, k, v, ids, problem: sound(self, q, k, v, jnp.ones_like(ids), problem)
     monkeypatch.setattr(CudnnAttention, "on_one_device", unpacked)
 
 
@@ -103,6 +103,20 @@ def test_small_faults_show_through_the_rounding_of_bfloat16(kernel, window, faul
     problem = kernels.Problem(512, 4, 2, 64, jnp.dtype("bfloat16"), window)
     found = attention_check.fault_of(job_of(), kernel, BlockwiseAttention(), problem)
     assert found.startswith(fault) if fault else found is None
+
+
+def drops_the_cap(q, k, v, segment_ids, window, soft_cap=None):
+    return BlockwiseAttention()(q, k, v, segment_ids, window)
+
+
+def test_a_kernel_that_drops_a_high_cap_is_found_out():
+    problem, job = kernels.Problem(64, 4, 2, 64, jnp.dtype("bfloat16"), None, 50.0), job_of()
+    assert (
+        attention_check.fault_of(job, BlockwiseAttention(32), BlockwiseAttention(), problem) is None
+    )
+    fault = attention_check.fault_of(job, drops_the_cap, BlockwiseAttention(), problem)
+    assert fault.startswith("is wrong: its result")
+    assert fault.endswith("with a soft cap of 1")
 
 
 @pytest.mark.slow

@@ -9,13 +9,14 @@ import pytest
 from jax.sharding import AbstractDevice
 
 from paxlite import CheckpointPolicy, jaxprs
+from paxlite.errors import InputError
 from paxlite.hardware import mesh
 from paxlite.layers import kernels, remat
 from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.layers.fused import mosaic_gpu, stand_in
 from paxlite.layers.fused.kernel import first_keys
 from paxlite.layers.kernels import CudnnAttention, PlatformAttention, Problem, SplashAttention
-from tests import emulated_cudnn, plain
+from tests import emulated_cudnn, plain, user_code
 from tests.layers.test_attention import inputs, textbook, value_and_gradients
 
 H100, A100 = (AbstractDevice(f"NVIDIA {kind}", 1, "gpu") for kind in ("H100", "A100-SXM4-80GB"))
@@ -46,6 +47,9 @@ def on(device):
         (A100, {"length": 999}, True, "blockwise", "MAX_SEQ_LEN, 999"),
         (H100, {"dtype": np.dtype("float32")}, True, "blockwise", "cudnn needs FPROP_DTYPE"),
         (AbstractDevice("AMD Instinct MI300X", 1, "gpu"), {}, True, "blockwise", "an NVIDIA GPU"),
+        (H100, {"soft_cap": 50.0}, True, "mosaic_gpu", ""),
+        (A100, {"soft_cap": 50.0}, True, "blockwise", "cudnn needs Attention.soft_cap to be None"),
+        (TPU, {"soft_cap": 50.0}, True, "splash", ""),
         (TPU, {}, True, "splash", ""),
         (TPU, {"length": 12}, True, "blockwise", "splash needs MAX_SEQ_LEN, 12,"),
         (AbstractDevice("NC_v2", 1, "neuron"), {}, True, "blockwise", ""),
@@ -75,16 +79,21 @@ def test_falling_back_to_blockwise_warns_once(device, caplog, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "window"),
+    ("kernel", "options"),
     [
-        (SplashAttention(128), 100),
-        pytest.param(SplashAttention(128, fused_backward=True), None, marks=pytest.mark.slow),
+        (SplashAttention(128), {"window": 100}),
+        pytest.param(
+            SplashAttention(128), {"window": 100, "soft_cap": 0.7}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            SplashAttention(128, fused_backward=True), {"window": None}, marks=pytest.mark.slow
+        ),
     ],
 )
-def test_splash_is_the_textbook_formula_on_packed_rows_with_grouped_queries(kernel, window):
+def test_splash_is_the_textbook_formula_on_packed_rows_with_grouped_queries(kernel, options):
     with on_cpu(1, 1, 2, 2):
-        splash = run(functools.partial(kernel, window=window), *inputs(256))
-    plain.assert_close(splash, run(functools.partial(textbook, window=window), *inputs(256)), 1e-4)
+        splash = run(functools.partial(kernel, **options), *inputs(256))
+    plain.assert_close(splash, run(functools.partial(textbook, **options), *inputs(256)), 1e-4)
 
 
 def test_splash_computes_a_large_block_in_parts():
@@ -119,6 +128,32 @@ def test_cudnn_is_the_textbook_formula_under_vmap(kernel, window, monkeypatch):
     plain.assert_close(
         found, run(functools.partial(textbook, window=window), exact, segment_ids), 0.02
     )
+
+
+def test_cudnn_leaves_a_cap_to_its_fallback(monkeypatch):
+    emulated_cudnn.install(monkeypatch)
+    qkv, segment_ids = inputs(16)
+    qkv = [x.astype(jnp.bfloat16) for x in qkv]
+    capped = lambda kernel: functools.partial(kernel, window=None, soft_cap=0.7)
+    with on_cpu(1, 1, 1, 1):
+        found = run(capped(CudnnAttention()), qkv, segment_ids)
+    exact = [x.astype(np.float32) for x in qkv]
+    plain.assert_close(found, run(capped(textbook), exact, segment_ids), 0.03)
+
+
+def swallows_keywords(*arguments, **keywords):
+    return user_code.plain_kernel(*arguments)
+
+
+@pytest.mark.parametrize("own", [user_code.plain_kernel, swallows_keywords])
+def test_a_kernel_that_declares_no_cap_is_refused_one(own):
+    qkv, segment_ids = inputs(16)
+    message = f"soft_cap is 50, but the attention kernel {own.__name__} has no parameter soft_cap"
+    for kernel in (PlatformAttention(other=own), CudnnAttention(fallback=own)):
+        with pytest.raises(InputError, match=message):
+            kernel(*qkv, segment_ids, None, soft_cap=50.0)
+    with pytest.raises(InputError, match=message):
+        kernels.choose(PlatformAttention(tpu=own), LLAMA._replace(soft_cap=50.0), TPU)
 
 
 @pytest.mark.compiler

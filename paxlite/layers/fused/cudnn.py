@@ -47,6 +47,8 @@ class CudnnAttention(FusedKernel):
         widest = 256 if generation >= 9 else 128
         if generation < 8:
             return "needs an NVIDIA GPU from Ampere on"
+        if problem.soft_cap is not None:
+            return "needs Attention.soft_cap to be None"
         if problem.dtype != jnp.bfloat16:
             return "needs FPROP_DTYPE 'bfloat16'"
         if problem.width % 8 or problem.width > widest:
@@ -56,9 +58,10 @@ class CudnnAttention(FusedKernel):
         return None
 
     def on_one_device(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, window: int | None
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, problem: Problem
     ) -> jax.Array:
-        return _attend(self._bands(q.shape[1], window), q, k, v, first_keys(segment_ids, window))
+        bands = self._bands(problem.length, problem.window)
+        return _attend(bands, q, k, v, first_keys(segment_ids, problem.window))
 
     def _bands(self, length: int, window: int | None) -> tuple["_Band", ...]:
         if not self.packed:

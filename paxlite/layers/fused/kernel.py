@@ -6,6 +6,7 @@ for a TPU or a GPU can be compiled on any machine.
 
 import abc
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -15,12 +16,16 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractDevice, PartitionSpec
 
+from paxlite.errors import InputError
 from paxlite.hardware import sharding
 from paxlite.policy import CONTEXT_STATISTICS
 
 
 class Kernel(Protocol):
     """Each query attends to its own segment's keys up to itself: the last `window`, if given.
+
+    The products of queries and keys are divided by the root of H. A kernel that can then cap them
+    also declares the keyword `soft_cap`.
 
     It names its result "context", and whatever else its backward pass needs `CONTEXT_STATISTICS`.
     """
@@ -36,6 +41,27 @@ class Kernel(Protocol):
     ) -> jax.Array: ...
 
 
+def with_cap(kernel: Kernel, soft_cap: float | None) -> Kernel:
+    """`kernel`, given the cap if there is one. `**kwargs` does not count: it could drop the cap."""
+    if soft_cap is None:
+        return kernel
+    if "soft_cap" not in inspect.signature(kernel).parameters:
+        raise InputError(
+            f"Attention.soft_cap is {soft_cap:g}, but the attention kernel {name_of(kernel)} has "
+            "no parameter soft_cap. Give it one, or bind another ATTENTION_KERNEL, such as "
+            "@PlatformAttention().",
+            "ATTENTION_KERNEL",
+        )
+    capped: Callable[..., jax.Array] = kernel
+    return functools.partial(capped, soft_cap=soft_cap)
+
+
+def name_of(kernel: Kernel) -> str:
+    """The name of its function or its class."""
+    function = getattr(kernel, "func", kernel)  # Gin binds arguments by `partial`.
+    return getattr(function, "__name__", type(function).__name__)
+
+
 class Problem(NamedTuple):
     """What a kernel is asked to compute for one row."""
 
@@ -45,11 +71,14 @@ class Problem(NamedTuple):
     width: int
     dtype: np.dtype
     window: int | None
+    soft_cap: float | None = None
 
     @classmethod
-    def of(cls, q_BTNH: jax.Array, k_BTKH: jax.Array, window: int | None) -> "Problem":
+    def of(
+        cls, q_BTNH: jax.Array, k_BTKH: jax.Array, window: int | None, soft_cap: float | None
+    ) -> "Problem":
         _, length, heads, width = q_BTNH.shape
-        return cls(length, heads, k_BTKH.shape[2], width, q_BTNH.dtype, window)
+        return cls(length, heads, k_BTKH.shape[2], width, q_BTNH.dtype, window, soft_cap)
 
 
 class FusedKernel(abc.ABC):
@@ -64,19 +93,25 @@ class FusedKernel(abc.ABC):
 
     @abc.abstractmethod
     def on_one_device(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, window: int | None
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, problem: Problem
     ) -> jax.Array: ...
 
     def __call__(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, window: int | None
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        segment_ids: jax.Array,
+        window: int | None,
+        soft_cap: float | None = None,
     ) -> jax.Array:
-        device = target()
-        if device is None or self.obstacle(Problem.of(q, k, window), device):
-            return self.fallback(q, k, v, segment_ids, window)
+        device, problem = target(), Problem.of(q, k, window, soft_cap)
+        if device is None or self.obstacle(problem, device):
+            return with_cap(self.fallback, soft_cap)(q, k, v, segment_ids, window)
         mesh = jax.sharding.get_abstract_mesh()
         heads = sharding.partition_spec(k.shape, ("batch", None, "heads", None), mesh.shape)
         rows = PartitionSpec(heads[0])
-        attend = functools.partial(self.on_one_device, window=window)
+        attend = functools.partial(self.on_one_device, problem=problem)
         return jax.shard_map(
             attend, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False
         )(q, k, v, segment_ids)

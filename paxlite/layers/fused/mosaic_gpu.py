@@ -5,6 +5,7 @@ nor the kernel, so `setup.cfg` pins its version, and only this file imports it.
 """
 
 import dataclasses
+import functools
 import importlib.util
 import logging
 import sys
@@ -46,10 +47,11 @@ class MosaicGpuAttention(FusedKernel):
         return None
 
     def on_one_device(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, window: int | None
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, problem: Problem
     ) -> jax.Array:
-        attend = stand_in.attend if stand_in.is_in_use() else _attend
-        return with_named_residuals(attend)(q, k, v, first_keys(segment_ids, window))
+        by_tokamax = functools.partial(_attend, soft_cap=problem.soft_cap)
+        attend = stand_in.attend if stand_in.is_in_use() else by_tokamax
+        return with_named_residuals(attend)(q, k, v, first_keys(segment_ids, problem.window))
 
 
 def mask_from(first_BT: jax.Array) -> Any:
@@ -58,11 +60,14 @@ def mask_from(first_BT: jax.Array) -> Any:
     return base.Mask(k_start=first_BT[:, None, :], is_causal=True)
 
 
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, first_BT: jax.Array) -> jax.Array:
+def _attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, first_BT: jax.Array, soft_cap: float | None
+) -> jax.Array:
     from tokamax._src.ops.attention import pallas_mosaic_gpu
 
     logging.getLogger("absl").addFilter(_is_not_about_tuning)
-    return pallas_mosaic_gpu.PallasMosaicGpuFlashAttention()(q, k, v, mask=mask_from(first_BT))
+    kernel = pallas_mosaic_gpu.PallasMosaicGpuFlashAttention()
+    return kernel(q, k, v, mask=mask_from(first_BT), logits_soft_cap=soft_cap)
 
 
 def _has_tokamax() -> bool:

@@ -36,16 +36,17 @@ class SplashAttention(FusedKernel):
         return None
 
     def on_one_device(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, window: int | None
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, problem: Problem
     ) -> jax.Array:
         from jax.experimental.pallas.ops.tpu import splash_attention as splash  # It takes a second.
 
-        _, T, N, H = q.shape
+        (_, T, N, H), window = q.shape, problem.window
         mask = splash.LocalMask((T, T), (window - 1, 0), 0) if window else splash.CausalMask((T, T))
         device = target()
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * N),
             block_sizes=splash.BlockSizes(**self._blocks(T)),
+            attn_logits_soft_cap=problem.soft_cap,
             interpret=device is None or device.platform != "tpu",
         )
         q, k, v = (x.swapaxes(1, 2) for x in (q * H**-0.5, k, v))
