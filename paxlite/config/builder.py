@@ -11,12 +11,13 @@ from typing import Any
 
 import gin
 
-from paxlite.config import syntax, values
+from paxlite.config import parameter_groups, syntax, values
 from paxlite.config.bindings import Bindings
 from paxlite.config.names import Names, constant
 from paxlite.config.syntax import Binding, Key, Macro, Reference
 from paxlite.errors import InputError, blamed_on_input, suggestion
-from paxlite.optimizer.rule import Factory
+from paxlite.optimizer.factories import Factory
+from paxlite.optimizer.groups import Group, Groups
 from paxlite.policy import CheckpointPolicy
 
 _MAX_DEPTH = 64
@@ -29,6 +30,7 @@ class Builder:
         self.bindings, self.names, self.given = bindings, names, given
         self._under_way: list[tuple[Binding, str]] = []
         self._count = 0
+        self._factories: dict[tuple[str, str], Factory] = {}
 
     def value(self, binding: Binding, annotation: Any, scope: str = "") -> Any:
         """The value of `binding`, checked against `annotation`."""
@@ -40,6 +42,8 @@ class Builder:
             if isinstance(written, Macro) and not constant(written.name):
                 # A fault in the value is then reported where the macro is set.
                 value = self._macro(written, annotation)
+            elif annotation is Groups:
+                value = self._groups(binding, scope)
             else:
                 value = syntax.transform(written, lambda p: self._part(p, annotation, scope))
                 value = values.convert(value, annotation, binding)
@@ -95,6 +99,30 @@ class Builder:
             hint = f" Did you mean CheckpointPolicy.{macro.name}?"
         raise InputError(f"{macro} is not defined.{hint}")
 
+    def _groups(self, binding: Binding, scope: str) -> Groups:
+        """Each setting is built as the macro of its name is."""
+        groups = []
+        for expression, settings in parameter_groups.pairs(binding, self._written):
+            fields = {}
+            for name, written in settings.items():
+                field, annotation = parameter_groups.KEYS[name]
+                key = syntax.macro_key(f"{name} in the group {expression!r}")
+                fields[field] = self.value(Binding(key, written, binding.place), annotation, scope)
+            groups.append(Group(expression, **fields))
+        return tuple(groups)
+
+    def _written(self, value: Any) -> Any:
+        """`value`, or if it is a macro, what that stands for, with nothing built."""
+        if not isinstance(value, Macro):
+            return value
+        binding = self.bindings.macro(value.name)
+        if binding is None:
+            return self._macro(value, Any)
+        self._enter(binding, "")
+        written = self._written(binding.value)
+        self._under_way.pop()
+        return written
+
     def _factory(self, reference: Reference, scope: str) -> Factory:
         """An optimizer is made anew for each step's rate, whether or not the file wrote `()`."""
         target, arguments = self.names[reference.name], self._arguments(reference, scope)
@@ -107,7 +135,9 @@ class Builder:
                 f"{rate.place}: {rate.key.short} comes from LR_SCHEDULE at each step. "
                 "Set LEARNING_RATE or LR_SCHEDULE in its place."
             )
-        return functools.partial(target, **arguments)
+        # One object for each optimizer, so that the groups which name it can be equal.
+        key = reference.name, reference.scope or scope
+        return self._factories.setdefault(key, functools.partial(target, **arguments))
 
     def _arguments(self, reference: Reference, scope: str) -> dict[str, Any]:
         scope = reference.scope or scope

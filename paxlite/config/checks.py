@@ -33,8 +33,9 @@ def check_model(experiment: Experiment) -> None:
         embedding, head = shapes_of(model.init_embedding), shapes_of(model.init_head)
 
     sharding_check.check_axis_counts(model.layer_shapes)
-    parts = {"a layer": model.layer_shapes, "the embedding": embedding, "the head": head}
-    optimizer_check.check(experiment.optimizer, nn.meta.unbox(parts))
+    embedding, layer, head = nn.meta.unbox((embedding, model.layer_shapes, head))
+    layers = {f"layers/{index}": layer for index in range(model.num_layers)}
+    optimizer_check.check(experiment.optimizer, {"embedding": embedding, **layers, "head": head})
     _check_offload(experiment)
 
 

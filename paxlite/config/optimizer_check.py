@@ -17,13 +17,16 @@ import optax
 from jax.extend.core import JaxprEqn, primitives
 
 from paxlite import jaxprs, trees
+from paxlite.config import group_check
 from paxlite.errors import InputError, blamed_on_input
 from paxlite.layers.stack import Weights
 from paxlite.optimizer import shadows, weight_decay
-from paxlite.optimizer.rule import Optimizer
+from paxlite.optimizer.groups import Group
+from paxlite.optimizer.rule import Optimizer, Rule
 
 logger = logging.getLogger(__name__)
 
+_RATE = jax.ShapeDtypeStruct((), jnp.float32)
 _NEEDS_LOSS = "needs the loss, but an optimizer is given only gradients and weights"
 _LINE_SEARCH = (
     "a line search, as optax.lbfgs has, which needs the loss at points of its own choosing. "
@@ -57,28 +60,47 @@ class _Source(NamedTuple):
 _Sources = dict[str, frozenset[_Source]]  # By the name of a weight.
 
 
-def check(optimizer: Optimizer, parts: Mapping[str, Weights]) -> None:
-    """`parts` has the shapes of each tree of weights that the optimizer is given."""
+def check(optimizer: Optimizer, owners: Mapping[str, Weights]) -> None:
+    """`owners` has the shapes of the weights of `embedding`, `head`, `layers/0` and so on."""
     doing = "calling LR_SCHEDULE with a traced step (if it makes a schedule, add () to it)"
     with blamed_on_input(doing, "LR_SCHEDULE"):
         jax.eval_shape(lambda: jnp.float32(optimizer.schedule(jnp.int32(0))).reshape(()))
+    group_check.check(optimizer, owners)
 
-    name = f"OPTIMIZER, {getattr(optimizer.function, '__name__', 'your own')},"
-    trials = []
-    for part, weights in parts.items():
-        doing = f"an update with {name} given the weights of {part} alone,"
-        with blamed_on_input(doing, "OPTIMIZER"):
-            trial = _Trial(optimizer, weights)
+    trials: dict[str, list[_Trial]] = {}  # By what a message calls their optimizer.
+    for owner, group, weights in _distinct_uses(optimizer, owners):
+        rule = optimizer.rule(group)
+        macro, setting = "OPTIMIZER", "OPTIMIZER"
+        if group.factory:
+            macro, setting = "PARAMETER_GROUPS", f"the OPTIMIZER of the group {group.expression!r}"
+        name = f"{setting}, {getattr(rule.function, '__name__', 'your own')},"
+        with blamed_on_input(f"an update with {name} given the weights of {owner} alone,", macro):
+            trial = _Trial(rule, weights)
             if reason := next(_obstacles(trial), None):
-                raise InputError(f"{name} {reason}.", "OPTIMIZER")
-        trials.append(trial)
-    for difference in _differences(optimizer, trials):
-        logger.warning("%s %s.", name, difference)
+                raise InputError(f"{name} {reason}.", macro)
+        trials.setdefault(name, []).append(trial)
+    for name, own in trials.items():
+        for difference in _differences(own):
+            logger.warning("%s %s.", name, difference)
+
+
+def _distinct_uses(
+    optimizer: Optimizer, owners: Mapping[str, Weights]
+) -> Iterator[tuple[str, Group, Weights]]:
+    """Each tree of weights that a rule is given, with the first owner and group to give it."""
+    seen = set()
+    for owner, weights in owners.items():
+        shapes = {name: (w.shape, w.dtype) for name, w in trees.by_name(weights).items()}
+        for group, names in optimizer.assignment(owner, weights).members:
+            use = optimizer.rule(group), frozenset((name, shapes[name]) for name in names)
+            if use not in seen:
+                seen.add(use)
+                yield owner, group, trees.selected(weights, names)
 
 
 def _obstacles(trial: "_Trial") -> Iterator[str]:
     """Those that the state shows come first, since with them an update cannot be traced."""
-    if trial.optimizer.function is optax.scale_by_rprop:
+    if trial.rule.function is optax.scale_by_rprop:
         yield "is a part of an optimizer, and by itself climbs the loss. Use optax.rprop"
     for state_type, reason in _REFUSED.items():
         if trial.states(state_type):
@@ -103,7 +125,7 @@ def _obstacles(trial: "_Trial") -> Iterator[str]:
             )
 
 
-def _differences(optimizer: Optimizer, trials: list["_Trial"]) -> Iterator[str]:
+def _differences(trials: list["_Trial"]) -> Iterator[str]:
     if not any(trial.follows_rate() for trial in trials):
         yield "keeps the first step's rate, so LR_SCHEDULE will not change it"
     if any(trial.looks_across_weights() for trial in trials):
@@ -111,12 +133,9 @@ def _differences(optimizer: Optimizer, trials: list["_Trial"]) -> Iterator[str]:
             "looks across weights, as clip_by_global_norm and Prodigy do. It sees one layer at a "
             "time, so each layer has its own norm or step size. For clipping, CLIP_NORM is global"
         )
-    may_decay_twice = optimizer.adds_decay and not (
-        optimizer.takes_decay or optimizer.is_from_optax
-    )
-    if may_decay_twice and any(trial.decays() for trial in trials):
+    if twice := next((trial for trial in trials if trial.decays_twice()), None):
         yield (
-            f"seems to decay the weights itself, and WEIGHT_DECAY, {optimizer.weight_decay:g}, is "
+            f"seems to decay the weights itself, and WEIGHT_DECAY, {twice.rule.weight_decay:g}, is "
             "added to that. For one decay, set WEIGHT_DECAY = 0, or let the factory take "
             "weight_decay and mask and hand them on"
         )
@@ -128,13 +147,13 @@ def _differences(optimizer: Optimizer, trials: list["_Trial"]) -> Iterator[str]:
 class _Trial:
     """An optimizer, traced on the shapes of one tree of weights."""
 
-    optimizer: Optimizer
+    rule: Rule
     weights: Weights
 
     @functools.cached_property
     def state(self) -> optax.OptState:
         with _without_absls_log():  # `lookahead` complains there, before it can be refused.
-            return jax.eval_shape(self.optimizer.init, self.weights)
+            return jax.eval_shape(self.rule.init, self.weights, _RATE)
 
     def states(self, state_type: type) -> list[Any]:
         """The parts of the state that have this type, at any depth."""
@@ -145,8 +164,8 @@ class _Trial:
         """Of the second update, since an estimate that one makes may show only in the next."""
 
         def second_changes(rate: jax.Array, gradients: Any, weights: Any, state: Any) -> Any:
-            _, state = self.optimizer.update(gradients, state, weights, rate)
-            own = self.optimizer.own_update(gradients, state, weights, rate)
+            _, state = self.rule.update(gradients, state, weights, rate)
+            own = self.rule.own_update(gradients, state, weights, rate)
             return trees.by_name(own.changes)
 
         return self._sources(second_changes, _tests_finiteness)
@@ -161,11 +180,15 @@ class _Trial:
             for source in sources
         )
 
-    def decays(self) -> bool:
+    def decays_twice(self) -> bool:
+        rule = self.rule
+        return rule.adds_decay and not (rule.takes_decay or rule.is_from_optax) and self._decays()
+
+    def _decays(self) -> bool:
         """Whether a matrix's step depends on its entries. LAMB's depends only on their norm."""
 
         def steps(rate: jax.Array, gradients: Any, weights: Any, state: Any) -> Any:
-            return self.optimizer.own_update(gradients, state, weights, rate).steps()
+            return self.rule.own_update(gradients, state, weights, rate).steps()
 
         sources = self._sources(steps, _reduces)
         matrices = weight_decay.matrices(self.weights)
@@ -174,9 +197,8 @@ class _Trial:
     def _sources(
         self, function: Callable[..., dict[str, Any]], stops: Callable[[JaxprEqn], bool]
     ) -> _Sources:
-        rate = jax.ShapeDtypeStruct((), jnp.float32)
         trace = jax.make_jaxpr(function, return_shape=True)
-        traced, results = trace(rate, self.weights, self.weights, self.state)
+        traced, results = trace(_RATE, self.weights, self.weights, self.state)
         names = trees.by_name(self.weights)
         marks = [frozenset([_Source("rate")])]
         for what in ("gradient", "weight"):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,12 @@ import optax
 from paxlite import trees
 from paxlite.errors import NonNegative, Positive
 from paxlite.optimizer import weight_decay
+from paxlite.optimizer.factories import Factory
+from paxlite.optimizer.groups import Assignment, Group, Groups, assign
 from paxlite.optimizer.schedules import Schedule
 from paxlite.optimizer.weight_decay import Update
 
 _MASKS = ("weight_decay_mask", "mask")  # Optax's names for the weights that a decay applies to.
-
-
-class Factory(Protocol):
-    """Makes an optimizer for a learning rate, as `optax.adamw` does."""
-
-    def __call__(self, *, learning_rate: Any, **options: Any) -> optax.GradientTransformation: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +33,8 @@ class Optimizer:
             optimizer takes a step.
         clip_norm: the limit on the norm of the whole model's gradient. None: no limit.
         offload: keep the state in host memory between updates: for all stages, or for each.
+        frozen: regular expressions for the paths of the weights that are not trained.
+        groups: other settings for some weights. The first that matches a weight applies.
     """
 
     factory: Factory
@@ -44,13 +42,64 @@ class Optimizer:
     weight_decay: NonNegative = 0.0
     clip_norm: Positive | None = None
     offload: bool | tuple[bool, ...] = False
+    frozen: str | tuple[str, ...] = ()
+    groups: Groups = ()
+
+    @property
+    def frozen_expressions(self) -> tuple[str, ...]:
+        return (self.frozen,) if isinstance(self.frozen, str) else self.frozen
 
     def is_offloaded(self, stage: int) -> bool:
         return self.offload if isinstance(self.offload, bool) else self.offload[stage]
 
-    def init(self, weights: Any) -> optax.OptState:
-        """The state for one layer's weights, or the embedding's or the head's."""
-        return self._rule(jnp.float32(self.schedule(jnp.int32(0)))).init(weights)
+    def assignment(self, owner: str, weights: Any) -> Assignment:
+        """How the weights of `owner` are trained: `embedding`, `head`, or such as `layers/3`."""
+        return assign(self.frozen_expressions, self.groups, owner, weights)
+
+    def rule(self, group: Group) -> "Rule":
+        decay = self.weight_decay if group.weight_decay is None else group.weight_decay
+        return Rule(group.factory or self.factory, decay)
+
+    def init(self, assignment: Assignment, weights: Any) -> optax.OptState | None:
+        """The state for one owner's trained weights. None if it has none."""
+        first_rate = jnp.float32(self.schedule(jnp.int32(0)))
+        states = []
+        for group, names in assignment.members:
+            rate = first_rate * group.learning_rate_scale
+            states.append(self.rule(group).init(trees.selected(weights, names), rate))
+        return assignment.joined(states)
+
+    def update(
+        self,
+        assignment: Assignment,
+        gradients: Any,
+        state: optax.OptState | None,
+        weights: Any,
+        learning_rate: jax.Array,
+    ) -> tuple[Any, optax.OptState | None]:
+        """The changes to one owner's trained weights, and their new state."""
+        changes, states = {}, []
+        for (group, names), old in zip(assignment.members, assignment.split(state), strict=True):
+            own_changes, new = self.rule(group).update(
+                trees.selected(gradients, names),
+                old,
+                trees.selected(weights, names),
+                learning_rate * group.learning_rate_scale,
+            )
+            changes |= trees.by_name(own_changes)
+            states.append(new)
+        return trees.replaced(weights, changes), assignment.joined(states)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """One optimizer with its weight decay. It is given one owner's weights in one group."""
+
+    factory: Factory
+    weight_decay: float
+
+    def init(self, weights: Any, learning_rate: jax.Array) -> optax.OptState:
+        return self._rule(learning_rate).init(weights)
 
     def update(
         self, gradients: Any, state: optax.OptState, weights: Any, learning_rate: jax.Array

@@ -16,6 +16,7 @@ from paxlite import trees
 from paxlite.data.batch import Batch
 from paxlite.layers.stack import Weights
 from paxlite.optimizer import shadows
+from paxlite.optimizer.groups import Assignment
 from paxlite.optimizer.rule import Optimizer
 from paxlite.stages.actions import Kind
 from paxlite.stages.executor import ByUnit, Executor
@@ -115,7 +116,13 @@ class TrainStep:
             program.run = executable
 
     def init_optimizer(self, unit: Unit, weights: Weights) -> optax.OptState:
-        return _layer_by_layer(unit, self.optimizer.init)(weights)
+        init = functools.partial(self.optimizer.init, self.assignment(unit))
+        return _layer_by_layer(unit, init)(weights)
+
+    def assignment(self, unit: Unit) -> Assignment:
+        owners = [f"layers/{layer}" for layer in unit.layers] or [unit.name]
+        (assignment,) = {self.optimizer.assignment(owner, unit.stored) for owner in owners}
+        return assignment
 
     def _state_shapes(self, unit: Unit) -> UnitState:
         """A moment is sharded like the weight whose path and shape it has; the rest is small."""
@@ -181,15 +188,21 @@ class _Stage:
         learning_rate = jnp.float32(optimizer.schedule(seed_and_step[1].astype(jnp.int32)))
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
 
-        def update(old: UnitState, gradient_sums: Weights) -> UnitState:
+        def update(assignment: Assignment, old: UnitState, gradient_sums: Weights) -> UnitState:
             clipped = jax.tree.map(lambda g, w: (g * scale).astype(w.dtype), gradient_sums, old[0])
-            changes, moments = optimizer.update(clipped, old.optimizer, old.weights, learning_rate)
-            new = UnitState(optax.apply_updates(old.weights, changes), moments)
+            clipped, own = (trees.selected(t, assignment.trained) for t in (clipped, old.weights))
+            changes, moments = optimizer.update(
+                assignment, clipped, old.optimizer, own, learning_rate
+            )
+            moved = trees.by_name(optax.apply_updates(own, changes))
+            new = UnitState(trees.replaced(old.weights, moved), moments)
             return jax.tree.map(lambda a, b: jnp.where(finite, a, b).astype(b.dtype), new, old)
 
         state = self._on_devices(state)
         new_state = {
-            name: _layer_by_layer(unit, update)(state[name], gradients[name])
+            name: _layer_by_layer(unit, functools.partial(update, self.step.assignment(unit)))(
+                state[name], gradients[name]
+            )
             for name, unit in self.units.items()
         }
         return new_state, Summary(loss, tokens, prompt_tokens, norm, learning_rate, ~finite)

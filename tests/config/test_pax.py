@@ -111,8 +111,9 @@ def test_three_updates_follow_praxiss_formulas(tmp_path):
     # Praxis folds the bias correction into the decay, and keeps a norm's scale less one.
     theirs = {"kernel": np.array([[1.0, -2.0], [0.5, 3.0]]), "scale": np.array([0.5, -0.25])}
     ours = {"kernel": jnp.array(theirs["kernel"]), "scale": jnp.array(theirs["scale"] + 1)}
+    assignment = optimizer.assignment("head", ours)
     state, m, v, clipped = (
-        optimizer.init(ours),
+        optimizer.init(assignment, ours),
         dict.fromkeys(theirs, 0),
         dict.fromkeys(theirs, 0),
         [],
@@ -128,7 +129,9 @@ def test_three_updates_follow_praxiss_formulas(tmp_path):
             update = m[name] / (np.sqrt(v[name] + 1e-2) + 1e-3)
             clipped.append(divisor := max(1, np.sqrt(np.mean(update**2)) / 0.7))
             theirs[name] = theirs[name] - expected[t - 1] * (update / divisor + 0.25 * theirs[name])
-        changes, state = optimizer.update(gradients, state, ours, optimizer.schedule(t - 1))
+        changes, state = optimizer.update(
+            assignment, gradients, state, ours, optimizer.schedule(t - 1)
+        )
         ours = {name: ours[name] + changes[name] for name in ours}
         plain.assert_close(ours, theirs | {"scale": theirs["scale"] + 1}, 1e-6)
     assert min(clipped) == 1 < max(clipped)

@@ -56,7 +56,8 @@ def history(init, update):
 
 def ours(factory, weight_decay=DECAY):
     optimizer = Optimizer(factory, schedule, weight_decay)
-    return history(optimizer.init, optimizer.update)
+    assignment = optimizer.assignment("head", WEIGHTS)
+    return history(*(functools.partial(f, assignment) for f in (optimizer.init, optimizer.update)))
 
 
 def by_optax(make):

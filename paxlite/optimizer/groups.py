@@ -1,0 +1,97 @@
+"""Which weights are trained, and with which settings: `FROZEN` and `PARAMETER_GROUPS`.
+
+Both are regular expressions, searched for in a weight's path. A path starts with the weight's
+owner: `embedding`, `head`, or a layer such as `layers/3`.
+"""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from paxlite import trees
+from paxlite.optimizer.factories import Factory
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Settings for the weights that `expression` matches. None: as for the rest.
+
+    Groups with the same settings are equal, so that layers which they treat alike can be stacked.
+    """
+
+    expression: str = dataclasses.field(compare=False)
+    learning_rate_scale: float = 1.0
+    weight_decay: float | None = None
+    factory: Factory | None = None
+
+
+Groups = tuple[Group, ...]
+
+REST = Group("")  # It comes after the others, and matches every path.
+
+
+class Members(NamedTuple):
+    """One owner's weights in one group. They have an optimizer's state together."""
+
+    group: Group
+    names: frozenset[str]  # As `trees.by_name` gives them.
+
+
+class GroupStates(NamedTuple):
+    """The state of an owner with weights in several groups. With one, it is that group's alone."""
+
+    groups: tuple[optax.OptState, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """How one owner's weights are trained. It is equal for layers that are treated alike."""
+
+    members: tuple[Members, ...]  # In the groups' order. A group with no weight here is left out.
+
+    @functools.cached_property
+    def trained(self) -> frozenset[str]:
+        return frozenset(name for members in self.members for name in members.names)
+
+    def joined(self, states: Sequence[optax.OptState]) -> optax.OptState | None:
+        """The owner's state, from one for each of `members`."""
+        if not states:
+            return None
+        return states[0] if len(states) == 1 else GroupStates(tuple(states))
+
+    def split(self, state: optax.OptState | None) -> Sequence[optax.OptState]:
+        if state is None and not self.members:
+            return ()
+        return state.groups if isinstance(state, GroupStates) else (state,)
+
+
+def assign(frozen: Sequence[str], groups: Groups, owner: str, weights: Any) -> Assignment:
+    """A weight that is not frozen goes to the first group that matches it."""
+    groups = (*groups, REST)
+    expressions = [group.expression for group in groups]
+    names: dict[int, set[str]] = {}
+    for name, path in paths(owner, weights).items():
+        place = first_match(expressions, path)
+        if place is not None and first_match(frozen, path) is None:
+            names.setdefault(place, set()).add(name)
+    return Assignment(tuple(Members(groups[i], frozenset(names[i])) for i in sorted(names)))
+
+
+def paths(owner: str, weights: Any) -> dict[str, str]:
+    """By each weight's name, the path that expressions are searched for in."""
+    return {
+        trees.name_of(keys): f"{owner}/{jax.tree_util.keystr(keys, simple=True, separator='/')}"
+        for keys, _ in jax.tree.leaves_with_path(weights)
+    }
+
+
+def first_match(expressions: Sequence[str], path: str) -> int | None:
+    return next((i for i, text in enumerate(expressions) if _compiled(text).search(path)), None)
+
+
+_compiled = functools.cache(re.compile)  # The cache in `re` holds fewer than a model has layers.
