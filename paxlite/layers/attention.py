@@ -43,6 +43,12 @@ class Attention(nn.Module):
     query_scale: Positive | None = None
     soft_cap: Positive | None = None
 
+    not_the_model = (
+        *("init_std", "fused_qkv", "kernel"),
+        # Any of these may be None, so a checkpoint records `head_shape` in their place.
+        *("num_heads", "num_kv_heads", "dims_per_head"),
+    )
+
     @nn.nowrap
     def head_shape(self, model_dims: int) -> tuple[int, int, int]:
         """N, K and H."""

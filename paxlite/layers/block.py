@@ -20,6 +20,8 @@ class DecoderBlock(nn.Module):
     dropout_rate: Probability = 0.0
     post_norm: nn.Module | None = None
 
+    not_the_model = ("dropout_rate",)
+
     @nn.compact
     def __call__(
         self,

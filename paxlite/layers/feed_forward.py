@@ -22,6 +22,8 @@ class FeedForward(nn.Module):
     use_bias: bool = False
     init_std: Positive = 0.02
 
+    not_the_model = ("init_std",)
+
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
         D, F = x_BTD.shape[-1], self.hidden_dims

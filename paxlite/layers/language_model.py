@@ -50,6 +50,8 @@ class LanguageModel:
     dtype: np.dtype = dataclasses.field(default=np.dtype("float32"))
     loss_slice_tokens: Count = 1024
 
+    not_the_model = ("init_std", "max_seq_len", "dtype", "loss_slice_tokens", "z_loss")
+
     def __post_init__(self) -> None:
         known_positions = getattr(self.positions, "max_length", self.max_seq_len)
         if known_positions < self.max_seq_len:

@@ -35,6 +35,7 @@ class Pipeline(Stack):
     checkpoint_policy: Policy | Sequence[Policy] | None = None
 
     axis_name = "stage"
+    not_the_model = ("num_microbatches", "checkpoint_policy")
 
     @property
     def size(self) -> int:

@@ -19,6 +19,8 @@ class LearnedPositions(nn.Module):
     max_length: Size
     init_std: Positive = 0.02
 
+    not_the_model = ("init_std",)
+
     @nn.compact
     def __call__(self, x_BTD: jax.Array, positions_BT: jax.Array) -> jax.Array:
         shape = (self.max_length, x_BTD.shape[-1])

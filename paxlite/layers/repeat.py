@@ -30,6 +30,8 @@ class Repeat(Stack):
     checkpoint_policy: Policy | None = None
     scan: bool = True
 
+    not_the_model = ("checkpoint_policy", "scan")
+
     @property
     def size(self) -> int:
         return self.num_repeats
