@@ -41,7 +41,7 @@ def light(folder, **macros):
 
 def history(folder):
     """The metrics that do not depend on the clock."""
-    exact = ("step", "loss", "grad_norm", "learning_rate", "tokens", "eval_loss")
+    exact = ("step", "loss", "grad_norm", "learning_rate", "tokens", "total_tokens", "eval_loss")
     rows = plain.metrics(Path(folder), "step")
     return [{name: row[name] for name in exact if name in row} for row in rows]
 

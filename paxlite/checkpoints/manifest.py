@@ -27,6 +27,7 @@ class Manifest:
     sources: Sequence[Position] | None = ()  # How many came from where. None in version 1.
     data_fingerprint: str = ""
     tokenizer_as_it_is: bool = False  # As in version 1, and not as `transformers` rebuilds it.
+    total_tokens: int | None = None  # As in the metrics. None where they were not counted.
     # By name: each stored array's shape, dtype and checksum.
     arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 

@@ -150,7 +150,8 @@ def tokenize(given: FlagValues) -> int:
         dataset = Dataset(data, model.max_seq_len, model.vocab_size)
         dataset.training(seed=0)
         if data.eval_files:
-            dataset.evaluation()
+            for name in data.eval_sets:
+                dataset.evaluation(name)
     _print(dataset.cache.folder)
     return 0
 

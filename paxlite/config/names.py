@@ -34,7 +34,7 @@ from paxlite.layers.norms import OffsetRMSNorm
 from paxlite.layers.positions import LearnedPositions, LinearScaling, RotaryScaling, YarnScaling
 from paxlite.optimizer.praxis import PraxisCosine, praxis_adam
 from paxlite.optimizer.rule import Optimizer
-from paxlite.optimizer.schedules import WarmupCosine
+from paxlite.optimizer.schedules import WarmupCosine, WarmupStableDecay
 from paxlite.policy import CheckpointPolicy, PolicySpec
 from paxlite.stages.pipelining import Pipelining
 
@@ -44,7 +44,7 @@ _OURS: tuple[Any, ...] = (
     *(BlockwiseAttention, CudnnAttention, MosaicGpuAttention, PlatformAttention, SplashAttention),
     *(LinearScaling, OffsetRMSNorm, YarnScaling),
     *(LearnedPositions, PolicySpec, RandomTokens, RotaryScaling, WarmupCosine),
-    *(PraxisCosine, praxis_adam, folder_split, python_library),
+    *(WarmupStableDecay, PraxisCosine, praxis_adam, folder_split, python_library),
 )
 
 # What a file may import, each with the module that holds its names in the table.

@@ -182,7 +182,8 @@ def _describe(annotation: Any) -> str:
     if kind in _SEQUENCES:
         return f"a list (each {_describe(args[0])})" if args else "a list"
     if kind in _MAPPINGS:
-        return f"a dict (each value {_describe(args[1])})" if args else "a dict"
+        keys = "each key a string, " if args[:1] == (str,) else ""
+        return f"a dict ({keys}each value {_describe(args[1])})" if args else "a dict"
     if kind is collections.abc.Callable or getattr(kind, "_is_protocol", False):
         return "a function, written with @"
     return "None" if kind is types.NoneType else _WORDS.get(kind, f"a {kind.__name__}")

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from paxlite import terminal
 from paxlite.data import cache, files, kinds, sources, tokenizers
@@ -25,6 +26,17 @@ class RandomTokens:
 
 Files = str | tuple[str, ...]
 Weighted = Mapping[Files, Positive]  # Each source's weight, which is in proportion to its rows.
+Named = Mapping[str, Files]  # Held-out sets, which are scored apart.
+
+
+class _Setting(NamedTuple):
+    """Where some files are named, for messages."""
+
+    macro: str
+    key: str | None = None
+
+    def __str__(self) -> str:
+        return self.macro if self.key is None else f"{self.macro}[{self.key!r}]"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +54,7 @@ class Data:
     """
 
     train_files: Files | Weighted | RandomTokens | None = None
-    eval_files: Files | None = None
+    eval_files: Files | Named | None = None
     vocab_path: str | None = None
     end_token: str | None = None
     text_field: str = "text"
@@ -51,6 +63,17 @@ class Data:
     percore_batch_size: Positive | None = None
     cache_dir: str | None = None
     data_format: kinds.Format | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.eval_files, Mapping):
+            _check_sets(self.eval_files)
+
+    @property
+    def eval_sets(self) -> dict[str | None, Files | None]:
+        """The held-out files, by name. Those that are not given as a dict are under None."""
+        if isinstance(self.eval_files, Mapping):
+            return dict(self.eval_files.items())
+        return {None: self.eval_files}
 
     @property
     def cache_folder(self) -> Path:
@@ -78,6 +101,26 @@ class Data:
         return round(rows)
 
 
+def _check_sets(sets: Named) -> None:
+    if not sets:
+        raise InputError(
+            "EVAL_FILES is an empty dict. Name a set, as in {'web': 'web/valid'}, or give None.",
+            "EVAL_FILES",
+        )
+    for name, patterns in sets.items():
+        if not name or name != name.strip() or "/" in name or not name.isprintable():
+            raise InputError(
+                f"EVAL_FILES has a set named {name!r}, which cannot be logged as eval_loss/NAME. "
+                "Give a word such as 'web', with no slash, and the files as its value.",
+                "EVAL_FILES",
+            )
+        if not patterns:
+            raise InputError(
+                f"EVAL_FILES[{name!r}] is empty. Give it a file, a folder or a glob, or remove it.",
+                "EVAL_FILES",
+            )
+
+
 class Dataset:
     """The data, tokenised and checked, for a model with this length and vocabulary."""
 
@@ -98,15 +141,16 @@ class Dataset:
         weighted = given if isinstance(given, Mapping) else {given or "": 1}
         shuffled = []
         for patterns in weighted or [""]:
-            rows = self._rows(patterns, "TRAIN_FILES")
+            rows = self._rows(patterns, _Setting("TRAIN_FILES"))
             shuffled.append(sources.ShuffledRows(sources.name_of(patterns), rows, self.data.packed))
         return Mixture(shuffled, list(weighted.values()), seed)
 
-    def evaluation(self) -> OnceInOrder:
-        return OnceInOrder(self._rows(self.data.eval_files, "EVAL_FILES"))
+    def evaluation(self, name: str | None = None) -> OnceInOrder:
+        """The rows of one of `Data.eval_sets`."""
+        return OnceInOrder(self._rows(self.data.eval_sets[name], _Setting("EVAL_FILES", name)))
 
-    def _rows(self, patterns: Files | None, macro: str) -> PackedRows | WholeRows:
-        corpus = self._corpus(patterns, macro)
+    def _rows(self, patterns: Files | None, setting: _Setting) -> PackedRows | WholeRows:
+        corpus = self._corpus(patterns, setting)
         examples = sum(shard.num_examples for shard in corpus.shards)
         if self.data.packed and not examples:
             return PackedRows(corpus, self.length)
@@ -114,21 +158,22 @@ class Dataset:
         rows = WholeRows(corpus, self.length, index.bounds)
         if index.left_out:
             count = (
-                f"{macro}: {index.left_out:,} of {examples:,} examples are longer than "
+                f"{setting}: {index.left_out:,} of {examples:,} examples are longer than "
                 f"MAX_SEQ_LEN, {self.length}, and are left out. With {index.longest_left_out:,} "
                 "all would fit."
             )
             if not len(rows):
-                raise InputError(count, "MAX_SEQ_LEN", macro)
+                raise InputError(count, "MAX_SEQ_LEN", setting.macro)
             logger.warning("%s", count)
         return rows
 
-    def _corpus(self, patterns: Files | None, macro: str) -> Corpus:
+    def _corpus(self, patterns: Files | None, setting: _Setting) -> Corpus:
+        macro = setting.macro
         if not patterns:
             raise InputError(f"{macro} is not set. Give a file, a folder or a glob.", macro)
         found = self._files(patterns, macro)
         if missing := [file for file in found if not self.cache.find(file)]:
-            self._tokenise(missing, macro)
+            self._tokenise(missing, setting)
         shards = [self.cache.find(file) for file in found]
         if None in shards:
             changed = found[shards.index(None)]
@@ -136,28 +181,29 @@ class Dataset:
         corpus = Corpus(list(filter(None, shards)))
         if not corpus.num_targets:
             raise InputError(
-                f"{macro} has no text: {found[0]} is empty"
+                f"{setting} has no text: {found[0]} is empty"
                 f"{f', like the other {len(found) - 1} files' if found[1:] else ''}. "
                 "Give files with text in them.",
                 macro,
             )
         logger.info(
             "%s: %s tokens in %d file%s.",
-            macro,
+            setting,
             f"{corpus.num_tokens:,}",
             len(found),
             "s" * (len(found) > 1),
         )
         return corpus
 
-    def _tokenise(self, missing: list[Path], macro: str) -> None:
+    def _tokenise(self, missing: list[Path], setting: _Setting) -> None:
         total, done, lock = sum(file.stat().st_size for file in missing), 0, threading.Lock()
 
         def advance(size: int) -> None:
             nonlocal done
             with lock:
                 done += size
-                progress.show(done, f"Tokenising {macro}: {done / 1e6:.1f} of {total / 1e6:.1f} MB")
+                share = f"{done / 1e6:.1f} of {total / 1e6:.1f} MB"
+                progress.show(done, f"Tokenising {setting}: {share}")
 
         with terminal.Progress(total) as progress:
             self.cache.build(missing, advance)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,20 +12,55 @@ from paxlite.data.rows import Rows
 from paxlite.hardware import cluster
 from paxlite.jobs import preflight, weights
 from paxlite.jobs.job import Job
+from paxlite.run import metrics
 from paxlite.stages.executor import ByUnit
 
 
 class Score(NamedTuple):
-    loss: float
+    loss_sum: float
     tokens: int
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.tokens if self.tokens else math.nan
+
+
+class Scores(NamedTuple):
+    total: Score  # Over the tokens of all the sets.
+    named: dict[str, Score]
+
+    def as_metrics(self) -> dict[str, float]:
+        apart = {f"eval_loss/{name}": score.loss for name, score in self.named.items()}
+        return {"eval_loss": self.total.loss} | apart
+
+    def __str__(self) -> str:
+        apart = "".join(f"  {name} {score.loss:.3f}" for name, score in self.named.items())
+        return f"held-out loss {self.total.loss:.3f}{apart}"
 
 
 def score(
-    job: Job, stored: ByUnit, rows: Rows, interrupted: Callable[[], bool] = lambda: False
+    job: Job,
+    stored: ByUnit,
+    sets: Mapping[str | None, Rows],
+    interrupted: Callable[[], bool] = lambda: False,
+) -> Scores | None:
+    """The loss over `EVAL_STEPS` batches of each set, or all. None if it is `interrupted`."""
+    working = job.executor.prepare(stored)
+    total, named = Score(0.0, 0), {}
+    for name, rows in sets.items():
+        found = _score_rows(job, working, rows, interrupted)
+        if found is None:
+            return None
+        total = Score(total.loss_sum + found.loss_sum, total.tokens + found.tokens)
+        if name is not None:
+            named[name] = found
+    return Scores(total, named)
+
+
+def _score_rows(
+    job: Job, working: ByUnit, rows: Rows, interrupted: Callable[[], bool]
 ) -> Score | None:
-    """The mean loss over `EVAL_STEPS` batches of `rows`, or all. None if it is `interrupted`."""
-    executor = job.executor
-    working, own = executor.prepare(stored), np.zeros(2)
+    executor, own = job.executor, np.zeros(2)
     batches = rows.batches(job.batch_size, wanted=executor.local_rows(job.batch_size))
     batches = itertools.islice(batches, job.experiment.training.eval_steps)
     while batch := cluster.together(lambda: next(batches, None)):
@@ -35,16 +70,17 @@ def score(
         for shard in tally.addressable_shards:
             own += np.asarray(shard.data).sum(axis=0) if shard.replica_id == 0 else 0
     loss_sum, tokens = np.sum(list(cluster.gather(own.tolist()).values()), axis=0)
-    return Score(float(loss_sum / tokens), int(tokens))
+    return Score(float(loss_sum), int(tokens))
 
 
 def evaluate_checkpoint(job: Job) -> dict[str, Any]:
     """Scores the run's newest checkpoint, or with none, `INIT_FROM`. It writes nothing."""
-    rows = job.held_out_rows()
+    sets = job.held_out_sets()
     step, loaded = weights.newest(job)
     preflight.run(job)
-    result = score(job, loaded, rows)
-    assert result
-    perplexity = math.exp(result.loss) if result.loss < math.log(sys.float_info.max) else None
-    loss = result.loss if math.isfinite(result.loss) else None
-    return {"step": step, "loss": loss, "perplexity": perplexity, "tokens": result.tokens}
+    scores = score(job, loaded, sets)
+    assert scores
+    loss = scores.total.loss
+    perplexity = math.exp(loss) if loss < math.log(sys.float_info.max) else None
+    result = {"step": step, "loss": loss, "perplexity": perplexity, "tokens": scores.total.tokens}
+    return metrics.as_json(result | scores.as_metrics() if scores.named else result)

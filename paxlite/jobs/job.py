@@ -77,8 +77,11 @@ class Job:
         seed = self.experiment.training.seed
         return _agreed(cluster.together(lambda: self._dataset.training(seed)), "TRAIN_FILES")
 
-    def held_out_rows(self) -> Rows:
-        return _agreed(cluster.together(lambda: self._dataset.evaluation()), "EVAL_FILES")
+    def held_out_sets(self) -> dict[str | None, Rows]:
+        """By name, as in `Data.eval_sets`."""
+        names = self.experiment.data.eval_sets
+        sets = cluster.together(lambda: {name: self._dataset.evaluation(name) for name in names})
+        return {name: _agreed(rows, "EVAL_FILES") for name, rows in sets.items()}
 
     @functools.cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:

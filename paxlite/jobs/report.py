@@ -24,6 +24,7 @@ _PANELS = {
     "learning_rate": "learning rate",
     "tokens_per_second": "tokens a second",
 }
+_NAMED = ("eval_loss/", "losses/", "metrics/")  # Each name under one of these gets a panel.
 _REDONE = "redone after a restart"
 _POINTS = 300  # A longer curve is drawn faintly, under its means over this many stretches.
 
@@ -45,7 +46,7 @@ class Run:
         for number, line in (entry for entry in lines if entry[1].strip()):
             try:
                 row = json.loads(line)
-                for name in row.keys() & {*_PANELS, "eval_loss"}:
+                for name in filter(_is_drawn, row.keys()):
                     curves[name][int(row["step"])] = (
                         math.nan if row[name] is None else float(row[name])
                     )
@@ -69,7 +70,8 @@ class Run:
         return totals
 
     def summary(self) -> str:
-        lasts = ((name, self.curves[name]) for name in ("loss", "eval_loss") if self.curves[name])
+        names = ["loss", *(name for name in self.curves if name.startswith("eval_loss"))]
+        lasts = ((name, self.curves[name]) for name in names if self.curves[name])
         lines = [
             f"{self.name}: " + ", ".join(f"{n} {c[max(c)]:.4f} at step {max(c)}" for n, c in lasts)
         ]
@@ -90,8 +92,14 @@ class Run:
 def draw(runs: Sequence[Run], path: str) -> None:
     names = [os.path.abspath(run.name) for run in runs]
     shared = os.path.commonpath([os.path.dirname(name) for name in names])
-    with pictures.figure(path, 10, 6) as figure:
-        panels = dict(zip(_PANELS, figure.subplots(2, 2, sharex=True).flat, strict=True))
+    named = sorted({name for run in runs for name in run.curves if name.startswith(_NAMED)})
+    titles = _PANELS | {name: name for name in named}
+    columns = max(2, math.isqrt(len(titles)))
+    rows = math.ceil(len(titles) / columns)
+    with pictures.figure(path, 5 * columns, 3 * rows) as figure:
+        panels: dict[str, Any] = {}
+        for place, name in enumerate(titles, start=1):
+            panels[name] = figure.add_subplot(rows, columns, place, sharex=panels.get("loss"))
         lines = []
         for index, run in enumerate(runs):
             colour = f"C{index}"
@@ -102,16 +110,20 @@ def draw(runs: Sequence[Run], path: str) -> None:
                 list(held_out), list(held_out.values()), "o", c=colour, ms=5, mec="k"
             )
         for name, axes in panels.items():
-            axes.set_title(_PANELS[name], loc="left")
+            axes.set_title(titles[name], loc="left")
             axes.grid(alpha=0.25)
             axes.locator_params("x", integer=True)
-            if name != "loss":
+            if name in _PANELS and name != "loss":
                 axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
             axes.spines[["top", "right"]].set_visible(False)
-        panels["learning_rate"].set(xlabel="step")
-        panels["tokens_per_second"].set(xlabel="step")
+        for axes in list(panels.values())[-columns:]:
+            axes.set(xlabel="step")
         labels = [os.path.relpath(name, shared) for name in names]
         figure.legend(lines, labels, loc="outside upper center", ncols=4, frameon=False)
+
+
+def _is_drawn(name: str) -> bool:
+    return name in (*_PANELS, "eval_loss") or name.startswith(_NAMED)
 
 
 def _curve(axes: Any, curve: dict[int, float], colour: str) -> Any:

@@ -33,7 +33,7 @@ class Trainer:
         self.training.check_can_finish()
         self.rows = job.training_rows()
         evaluates = job.experiment.data.eval_files and self.training.eval_interval_steps
-        self.held_out = job.held_out_rows() if evaluates else None
+        self.held_out = job.held_out_sets() if evaluates else None
         self.step = self.examples = 0  # How many steps have been taken, on how many rows.
         self.saved_step = 0
         self.state: State = {}
@@ -55,7 +55,7 @@ class Trainer:
         """Trains until the last step or a request to stop. Returns the exit status."""
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(self.folder.locked())
-            self._resume()
+            resumed = self._resume()
             cleanup.enter_context(self.stop)
             cleanup.enter_context(self.watchdog)
             cleanup.callback(self.profiler.stop)
@@ -63,6 +63,8 @@ class Trainer:
             cluster.on_leader(self._open_metrics)
             cleanup.callback(self.metrics.close)
             cleanup.callback(self.store.wait)  # After a crash too: that checkpoint is a good one.
+            if resumed:
+                self.monitor.total_tokens = self._tokens_up_to(resumed)
 
             preflight.run(self.job)
             if self.step > cluster.on_leader(lambda: self.metrics.last_evaluated):
@@ -157,10 +159,10 @@ class Trainer:
             self.monitor.catch_up()
             with self.stop.on_failure(), self.clock.spent_on("evaluation"):
                 evaluated = self.job.train_step.evaluation_weights(self.state)
-                score = evaluation.score(self.job, evaluated, self.held_out, interrupted)
-                if score:
-                    logger.info("step %d  held-out loss %.3f", self.step, score.loss)
-                    self.metrics.write({"step": self.step, "eval_loss": score.loss})
+                scores = evaluation.score(self.job, evaluated, self.held_out, interrupted)
+                if scores:
+                    logger.info("step %d  %s", self.step, scores)
+                    self.metrics.write({"step": self.step} | scores.as_metrics())
 
     def _save(self) -> None:
         self.monitor.catch_up()
@@ -175,12 +177,13 @@ class Trainer:
             sources=self.rows.positions(self.examples),
             data_fingerprint=self.rows.fingerprint,
             tokenizer_as_it_is=self.job.takes_tokenizer_as_it_is,
+            total_tokens=self.monitor.total_tokens,
         )
         with self.clock.spent_on("saving"):
             self.store.save(self.job.executor.units, self.state, manifest)
         self.saved_step = self.step
 
-    def _resume(self) -> None:
+    def _resume(self) -> Manifest | None:
         """Takes the state from the run's own checkpoint, or else the weights from `INIT_FROM`."""
         job, init_from = self.job, self.job.experiment.checkpointing.init_from
         restorer = Restorer(job.train_step, job.config)
@@ -190,8 +193,18 @@ class Trainer:
             cluster.on_leader(lambda: self._set_aside_after(restored))
             self._say_what_changed(restored.manifest)
             self._resume_reading(restored.manifest)
-        elif init_from:
+            return restored.manifest
+        if init_from:
             self.state = job.train_step.init(weights.initial(job))
+        return None
+
+    def _tokens_up_to(self, manifest: Manifest) -> int:
+        """A checkpoint that has no count goes by the run's metrics, or else by full rows."""
+        if manifest.total_tokens is not None:
+            return manifest.total_tokens
+        if mean := cluster.on_leader(self.metrics.mean_step_tokens):
+            return round(mean * manifest.step)
+        return sum(position.tokens for position in self.rows.positions(manifest.examples))
 
     def _set_aside_after(self, restored: Restored) -> None:
         for step in steps_in(self.folder.checkpoints):

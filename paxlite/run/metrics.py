@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import shutil
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -25,6 +26,11 @@ _SECONDS_BETWEEN_READINGS = 2
 _SECONDS_BETWEEN_UPLOADS = 60
 
 
+def as_json(row: Row) -> Row:
+    """JSON has no NaN, so a value that is not finite is null."""
+    return {name: v if v is None or math.isfinite(v) else None for name, v in row.items()}
+
+
 class Metrics:
     """A bucket's files cannot be appended to, so they are written on the disk and uploaded."""
 
@@ -35,14 +41,15 @@ class Metrics:
         self._clock, self._clocked_at, self._uploaded_at = clock, -math.inf, time.monotonic()
         self._events = Events(Path(self._local, "tensorboard"), steps_taken)
         self.last_evaluated = 0
+        self.latest: Row = {}  # The rows of the last step that has any, as one.
         with self._writing():
             kept = self._rewind(steps_taken)
             paths.write_atomically(self._local / FILE_NAME, kept)
             self._file = Path(self._local, FILE_NAME).open("ab")  # noqa: SIM115
 
     def write(self, row: Row) -> None:
-        """Appends a row. JSON has no NaN, so a value that is not finite is null."""
-        row = {name: v if v is None or math.isfinite(v) else None for name, v in row.items()}
+        row = as_json(row)
+        self._note(row)
         with self._writing():
             self._file.write(json.dumps(row).encode() + b"\n")
             self._file.flush()
@@ -78,6 +85,19 @@ class Metrics:
         if self._is_remote:
             shutil.rmtree(self._local)
 
+    def mean_step_tokens(self) -> float | None:
+        """Over the steps that have a row, with their prompts. None if there are none."""
+        with self._writing():
+            rows = map(json.loads, (self._local / FILE_NAME).read_bytes().splitlines())
+        timed = (row for row in rows if row.get("tokens_per_second") and row.get("step_seconds"))
+        counts = [round(row["tokens_per_second"] * row["step_seconds"]) for row in timed]
+        return statistics.fmean(counts) if counts else None
+
+    def _note(self, row: Row) -> None:
+        self.latest = self.latest | row if row["step"] == self.latest.get("step") else row
+        if "eval_loss" in row:
+            self.last_evaluated = row["step"]
+
     def _write_clock(self) -> None:
         self._clock.write(self._local)
         self._clocked_at = time.monotonic()
@@ -96,8 +116,8 @@ class Metrics:
             except (ValueError, TypeError, KeyError):  # A crash cut the line short.
                 is_kept = False
             (kept if is_kept else dropped).append(line + b"\n")
-            if is_kept and "eval_loss" in row:
-                self.last_evaluated = row["step"]
+            if is_kept:
+                self._note(row)
         if dropped:
             copy = self._folder.set_aside(FILE_NAME)
             copy.write_bytes(b"".join(dropped))
@@ -112,8 +132,11 @@ class Metrics:
 class NoMetrics:
     """What the processes other than process 0 write to."""
 
-    last_evaluated = 0
+    def __init__(self) -> None:
+        self.last_evaluated = 0
+        self.latest: Row = {}
 
+    def mean_step_tokens(self) -> None: ...
     def write(self, row: Row) -> None: ...
     def flush(self) -> None: ...
     def close(self) -> None: ...

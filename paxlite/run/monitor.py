@@ -25,6 +25,7 @@ class Monitor:
         self.training, self.ideal_seconds, self.report = training, ideal_seconds, report
         self._reader = ThreadPoolExecutor(1)  # It notes when a step ends, while the next is sent.
         self._pending: collections.deque[tuple[int, float, Future[Any]]] = collections.deque()
+        self.total_tokens = 0  # Of the steps reported so far. A resumed run sets it.
         self._last_end = 0.0
         self._skipped_in_a_row = 0
 
@@ -42,12 +43,14 @@ class Monitor:
         step, started, future = self._pending.popleft()
         summary, ended = future.result()
         seconds, self._last_end = ended - max(started, self._last_end), ended
+        self.total_tokens += int(summary.tokens) + int(summary.prompt_tokens)
         row = {
             "step": step,
             "loss": summary.loss,
             "grad_norm": summary.grad_norm,
             "learning_rate": summary.learning_rate,
             "tokens": int(summary.tokens),
+            "total_tokens": self.total_tokens,
             "step_seconds": seconds,
             "tokens_per_second": (summary.tokens + summary.prompt_tokens) / seconds,
             "mfu": self.ideal_seconds and self.ideal_seconds / seconds,

@@ -206,6 +206,7 @@ def test_a_run_folder_of_version_1_opens_and_goes_on(paxlite, tmp_path):
     assert "Restored step 2. Changed since then:\n  MAX_STEPS: 2 -> 4\n" in log
     assert ("new source" in log, "may come again" in log) == (False, False)
     assert [row["loss"] for row in plain.metrics(folder)] == pytest.approx(expected, rel=1e-4)
+    assert [row["total_tokens"] for row in plain.metrics(folder)[2:]] == [96, 128]
 
 
 def test_an_optimizer_in_host_memory_resumes_and_is_resumed_from(paxlite, copy, unbroken):

@@ -1,7 +1,9 @@
 import json
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 
 from paxlite.jobs.report import Run
@@ -30,6 +32,17 @@ def test_runs_are_drawn_side_by_side_even_with_odd_names_and_cut_lines(paxlite, 
     assert "metrics.jsonl:16 is no row" in log
     assert Path("new/both.png").read_bytes().startswith(b"\x89PNG")
     assert all(seconds > 0 for seconds in Run.read(str(copy)).seconds().values())
+
+
+def test_each_named_loss_and_metric_has_a_panel_under_its_own_name(paxlite, copy, unbroken):
+    named = {"losses/z": 0.1, "metrics/<b>$\\oops$": -2.0, "eval_loss/_web": 3.0}
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps({"step": 10} | named))
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        status, out, _ = paxlite("report", copy, unbroken, "--output=both.svg")
+    assert (status, "eval_loss/_web 3.0000 at step 10" in out) == (0, True)
+    assert {*named, "gradient norm"} <= set(ElementTree.parse("both.svg").getroot().itertext())
+    assert Run.read(str(copy)).curves["losses/z"] == {10: 0.1}
 
 
 def test_what_is_no_run_is_refused(paxlite, copy):
