@@ -1,5 +1,8 @@
 """Published models, in and out. No model's own code is run, and nothing is unpickled.
 
-`families` has one table for each kind of model, between its config and an `architecture`, and
-between its tensors and our weights. `reading` and `writing` go through it in the two directions.
+    config.json  <── configs ──>  Architecture  <── from_model ──  LanguageModel
+                                                ─── to_gin ─────>  bindings
+
+`families` has one file for each kind of model, which says what the fields of its config mean and
+what its tensors are called. `reading` and `writing` go through it in the two directions.
 """

@@ -1,15 +1,14 @@
 """A `config.json` to an `Architecture`, and back."""
 
-import dataclasses
 import re
 from typing import Any
 
 from paxlite.errors import InputError
-from paxlite.huggingface.architecture import ACTIVATIONS, BIASES, Architecture
-from paxlite.huggingface.families import FAMILIES, Family
-from paxlite.layers.positions import Rotary, RotaryScaling
-
-Config = dict[str, Any]
+from paxlite.huggingface import fields, rope
+from paxlite.huggingface.architecture import BIASES, Architecture
+from paxlite.huggingface.families import FAMILIES, MULTIMODAL
+from paxlite.huggingface.family import Family, Multimodal
+from paxlite.huggingface.fields import Config, Obstacle
 
 # How to generate text. `transformers` 4 can write all of these into a model's config.
 GENERATION = (
@@ -19,6 +18,7 @@ GENERATION = (
     *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "exponential_decay_length_penalty"),
     *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "remove_invalid_values"),
 )
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # About storage, outputs, other heads or the training that is over: not about the logits.
 _NOT_THE_MODEL = re.compile(
     r"_.*|model_type|architectures|.*_version|(torch_)?dtype|use_cache|return_dict.*|output_.*"
@@ -26,84 +26,97 @@ _NOT_THE_MODEL = re.compile(
     r"|initializer_range|.*_pdrop|attention_dropout|gradient_checkpointing|chunk_size_feed_forward"
     r"|transformers\.js_config|unsloth_.*|tokenizer_class|name_or_path|attn_implementation"
     r"|torchscript|use_bfloat16|xla_device|tf_legacy_loss|finetuning_task|prefix|is_decoder"
+    r"|cache_implementation"
     # These act only in a model with an encoder, which is refused.
     r"|tie_encoder_decoder|cross_attention_hidden_size"
 )
-_ALWAYS_REQUIRED = {"pruned_heads": {}, "is_encoder_decoder": False, "add_cross_attention": False}
-_ROPE_FIELDS = ("rope_theta", "rope_scaling", "rope_parameters")
-_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-
-
-class _Obstacle(Exception):
-    def __init__(self, name: str, value: Any) -> None:
-        super().__init__(f"its {name} is {str(value)[:200]}")
+_ALWAYS_REQUIRED: Config = {
+    "pruned_heads": {},
+    "is_encoder_decoder": False,
+    "add_cross_attention": False,
+}
+_NEAREST = 3  # How many families a refusal to export compares the model with.
 
 
 def read(config: Config) -> tuple[Family, Architecture]:
     """Refuses whatever would make the model compute something else than ours."""
+    obstacles: list[Obstacle] = []
+    if outer := multimodal(config):
+        obstacles += _outer_obstacles(config, outer)
+        config = of_text(config)
     family = FAMILIES.get(str(config.get("model_type")))
-    if not family or config.get("architectures") not in (None, [], [family.class_name]):
+    if not family or not _is_of_class(config, family.class_name):
+        known = [each.class_name for each in FAMILIES.values()]
+        known += [each.class_name for each in MULTIMODAL.values()]
         raise InputError(
             f"its model_type is {config.get('model_type')!r}, with the architectures "
-            f"{config.get('architectures')}. paxlite reads "
-            f"{', '.join(each.class_name for each in FAMILIES.values())}."
+            f"{config.get('architectures')}. paxlite reads {', '.join(known)}."
         )
-    config = _with_rope_parameters(config)
-    obstacles = [
-        str(_Obstacle(name, value))
-        for name, value in config.items()
-        if not _is_known(name, value, family)
-    ]
-    found = dict(family.fixed)
-    for name, (attributes, default) in family.fields.items():
-        try:
-            value = _parsed(name, attributes, config.get(name, default), default)
-            found |= dict.fromkeys(attributes.split(), value)
-        except _Obstacle as obstacle:
-            obstacles.append(str(obstacle))
+    obstacles += [Obstacle(n, v) for n, v in config.items() if not _is_known(n, v, family)]
+    a = _architecture(family.defaults | config, family, obstacles)
     if obstacles:
         raise InputError(
-            f"{'; '.join(obstacles)}, which paxlite does not implement. If you know that a field "
-            "does not change the logits, remove it from a copy of the folder."
+            f"{'; '.join(map(str, obstacles))}, which paxlite does not implement. If you know that "
+            "a field does not change the logits, remove it from a copy of the folder."
         )
+    return family, a
 
-    usual = {"hidden": 4 * found["width"], "kv_heads": found["heads"]}
-    usual["head_width"] = found["width"] // found["heads"]
-    return family, Architecture(**found | {k: v for k, v in usual.items() if not found.get(k)})
+
+def multimodal(config: Config) -> Multimodal | None:
+    outer = MULTIMODAL.get(str(config.get("model_type")))
+    return outer if outer and _is_of_class(config, outer.class_name) else None
+
+
+def of_text(config: Config) -> Config:
+    """The config of the language model alone."""
+    outer = multimodal(config)
+    if not outer:
+        return config
+    inner = config.get("text_config")
+    tokens = {name: config[name] for name in TOKEN_IDS if config.get(name) is not None}
+    overridden = {name: config.get(name, default) for name, default in outer.overrides.items()}
+    identity = {"model_type": outer.text.model_type, "architectures": [outer.text.class_name]}
+    return (inner if isinstance(inner, dict) else {}) | tokens | overridden | identity
 
 
 def written(own: Architecture) -> Config:
     """The config of the first family that can express `own`. Biases that it adds will be zeros."""
-    own = dataclasses.replace(own, context=max(own.context, _stretched_length(own.rotary)))
-    if own.width % own.heads:
-        raise InputError(
-            f"`transformers` needs NUM_HEADS, {own.heads}, to divide MODEL_DIMS, {own.width}."
-        )
-    misfits = []
-    for model_type, family in FAMILIES.items():
-        config: Config = {"model_type": model_type, "architectures": [family.class_name]}
-        for name, (attributes, _) in family.fields.items():
-            config |= _unparsed(name, getattr(own, attributes.split()[-1]))
-        theirs = read(config)[1]
-        padded = dataclasses.replace(own, **{b: True for b in BIASES if getattr(theirs, b)})  # type: ignore[arg-type]
-        if padded == theirs:
-            return config
-        misfits.append((family.class_name, padded.differences(theirs)))
-    listed = "".join(f"\n  {name}: its {'; '.join(why)}" for name, why in misfits)
-    raise InputError(f"no Hugging Face family can express this model. Against each:{listed}")
+    own = own.changed(context=max(own.context, rope.stretched_length(own)))
+    misfits = {}
+    for family in FAMILIES.values():
+        config: Config = {"model_type": family.model_type, "architectures": [family.class_name]}
+        for name, attributes in family.fields.items():
+            config[name] = fields.unparsed(own, attributes.split()[-1], family.defaults[name])
+        for rule in family.rules:
+            config |= rule.written(own)
+        misfits[family.class_name] = _misfits(own, config, family)
+        if not misfits[family.class_name]:
+            # Left out, these would be the ids that the family's own tokenizer has.
+            return config | {"bos_token_id": None, "pad_token_id": None}
+    nearest = sorted(misfits, key=lambda name: len(misfits[name]))[:_NEAREST]
+    listed = "".join(f"\n  {name}: {'; '.join(misfits[name])}" for name in nearest)
+    raise InputError(f"no Hugging Face family can express this model. Against the nearest:{listed}")
 
 
-def with_rotary(config: Config, rotary: Rotary) -> Config:
-    rest = {name: value for name, value in config.items() if name not in _ROPE_FIELDS}
-    return with_context(rest | _unparsed("rope_parameters", rotary), _stretched_length(rotary))
+def with_rotary_of(config: Config, own: Architecture) -> Config:
+    """The config of a model that differs from `own` in its rotary settings at most, for `own`."""
+    family, theirs = read(config)
+    if theirs.rotaries == own.rotaries:
+        return config
+    config = _restated(config, family, theirs.with_rotary_of(own))
+    if _misfits(own, config, family):
+        return written(own.changed(context=theirs.context))
+    return with_context(config, rope.stretched_length(own))
 
 
 def with_context(config: Config, length: int) -> Config:
     """A rotary model's config, for at least `length` positions."""
-    old = read(config)[1].context
-    if length <= old:
+    family, old = read(config)
+    if length <= old.context:
         return config
-    return with_longer_limits(config, old, length) | {"max_position_embeddings": length}
+    config = with_longer_limits(config, old.context, length) | {"max_position_embeddings": length}
+    # A scaling may have left its own lengths to that field.
+    return _restated(config, family, old.changed(context=length))
 
 
 def with_longer_limits(settings: Config, old_context: int, context: int) -> Config:
@@ -116,72 +129,75 @@ def with_longer_limits(settings: Config, old_context: int, context: int) -> Conf
     }
 
 
-def _stretched_length(rotary: Rotary | None) -> int:
-    if rotary and rotary.scaling:
-        return int(rotary.scaling.original_length * rotary.scaling.factor)
-    return 0
+def _restated(config: Config, family: Family, a: Architecture) -> Config:
+    """With the fields of each rule that does not give `a` written anew."""
+    for rule in family.rules:
+        if rule.read(family.defaults | config, a) != a:
+            kept = {name: value for name, value in config.items() if name not in rule.names}
+            config = kept | rule.written(a)
+    return config
+
+
+def _architecture(config: Config, family: Family, obstacles: list[Obstacle]) -> Architecture:
+    """Goes on past what it adds to `obstacles`, so that one message can name them all."""
+    found = dict(family.fixed)
+    for name, attributes in family.fields.items():
+        attribute = attributes.split()[0]
+        try:
+            value = fields.parsed(config, name, attribute)
+        except Obstacle as obstacle:
+            obstacles.append(obstacle)
+            value = fields.parsed(family.defaults, name, attribute)
+        found |= dict.fromkeys(attributes.split(), value)
+    a = Architecture.of_like_layers(**found)
+    for rule in family.rules:
+        try:
+            a = rule.read(config, a)
+        except Obstacle as obstacle:
+            obstacles.append(obstacle)
+    return a
+
+
+def _misfits(own: Architecture, config: Config, family: Family) -> list[str]:
+    """Why `transformers` would not compute `own` from `config`."""
+    obstacles: list[Obstacle] = []
+    theirs = _architecture(family.defaults | config, family, obstacles)
+    padded = own.changed(**{bias: True for bias in BIASES if theirs.get(bias)})
+    found = [*map(str, obstacles), *(f"its {each}" for each in padded.differences(theirs))]
+    if family.heads_divide_width and own.width % own.get("heads"):
+        found.append(f"NUM_HEADS, {own.get('heads')}, does not divide MODEL_DIMS, {own.width}")
+    return found
+
+
+def _is_of_class(config: Config, class_name: str) -> bool:
+    return config.get("architectures") in (None, [], [class_name])
 
 
 def _is_known(name: str, value: Any, family: Family) -> bool:
-    required = {**_ALWAYS_REQUIRED, **family.required}
+    required = _ALWAYS_REQUIRED | family.required
     if name in required:
         # `transformers` takes a null for false, or for a default.
         return value == required[name] or (value is None and required[name] is not True)
-    if value is None:
+    if name in family.fields or any(name in rule.names for rule in family.rules):
         return True
-    if name == "layer_types":
-        return isinstance(value, list) and all(kind == "full_attention" for kind in value)
-    is_listed = name in (*family.fields, *family.idle, *GENERATION)
-    return is_listed or bool(_NOT_THE_MODEL.fullmatch(name))
+    if name == "layer_types" and isinstance(value, list):
+        return all(kind == fields.FULL for kind in value)
+    return name in family.idle or _is_idle(name, value)
 
 
-def _with_rope_parameters(config: Config) -> Config:
-    """`transformers` 4 has two fields where version 5 has one."""
-    joined = {"rope_theta": config["rope_theta"]} if "rope_theta" in config else {}
-    for name in ("rope_parameters", "rope_scaling"):
-        part = config.get(name) or {}
-        joined |= part if isinstance(part, dict) else {"rope_type": part}
-    rest = {name: value for name, value in config.items() if name not in _ROPE_FIELDS}
-    return rest | {"rope_parameters": joined} if joined else rest
+def _is_idle(name: str, value: Any) -> bool:
+    """In any family."""
+    if name in _ALWAYS_REQUIRED:
+        return not value
+    return value is None or name in GENERATION or bool(_NOT_THE_MODEL.fullmatch(name))
 
 
-def _parsed(name: str, attribute: str, value: Any, default: Any) -> Any:
-    if attribute == "rotary":
-        return _rotary(dict(value or {}))
-    if attribute == "activation" and str(value) in ACTIVATIONS:
-        return ACTIVATIONS[value]
-    kind = int if default is None else type(default)
-    is_fit = type(value) is kind and kind is not str and (kind is bool or 0 < value < 2**31)
-    if not (is_fit or (value is None and (default is None or attribute == "window"))):
-        raise _Obstacle(name, value)
-    return value
-
-
-def _unparsed(name: str, value: Any) -> Config:
-    if name == "rope_parameters":  # In the form that both versions read.
-        scaling = (
-            value
-            and value.scaling
-            and dict(zip(_SCALING, vars(value.scaling).values(), strict=True))
-        )
-        return {
-            "rope_theta": (value or Rotary()).base,
-            "rope_scaling": scaling and {"rope_type": "llama3"} | scaling,
-        }
-    return {name: next((word for word, meant in ACTIVATIONS.items() if meant == value), value)}
-
-
-def _rotary(given: Config) -> Rotary:
-    kind, base = given.pop("rope_type", given.get("type", "default")), given.pop("rope_theta", 1e4)
-    given.pop("type", None)
-    if given.get("partial_rotary_factor") == 1:  # All of each head turns, as ours does.
-        del given["partial_rotary_factor"]
-    wanted = {"default": (), "llama3": _SCALING}.get(str(kind))
-    is_number = lambda value: type(value) in (int, float) and 0 < value < 1e30
-    if (
-        wanted is None
-        or given.keys() != set(wanted)
-        or not all(map(is_number, [base, *given.values()]))
-    ):
-        raise _Obstacle("rope_scaling", {"rope_type": kind, "rope_theta": base} | given)
-    return Rotary(float(base), RotaryScaling(*map(given.__getitem__, wanted)) if wanted else None)
+def _outer_obstacles(config: Config, outer: Multimodal) -> list[Obstacle]:
+    known = ("text_config", *outer.overrides, *outer.idle)
+    found = [Obstacle(n, v) for n, v in config.items() if n not in known and not _is_idle(n, v)]
+    inner = config.get("text_config") or {}
+    if not isinstance(inner, dict):
+        return [*found, Obstacle("text_config", inner)]
+    required = outer.required | {"model_type": outer.text.model_type}
+    unmet = (name for name, value in required.items() if inner.get(name, value) != value)
+    return found + [Obstacle(f"text_config.{name}", inner[name]) for name in unmet]

@@ -7,15 +7,16 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from paxlite.checkpoints.pieces import Piece, name_of
 from paxlite.data import tokenizers
 from paxlite.errors import InputError
-from paxlite.huggingface import architecture, configs
-from paxlite.huggingface.families import HEAD_TABLE, Tensor
+from paxlite.huggingface import configs, to_gin
+from paxlite.huggingface.family import HEAD_TABLE, Tensor
+from paxlite.huggingface.fields import Config
 from paxlite.storage import hub, paths
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,13 @@ CHECKPOINT_EVERY_N_STEPS = 50
 CHECKPOINTS_TO_KEEP = 2"""
 
 
+class _Stored(NamedTuple):
+    file: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
 def is_published(given: str) -> bool:
     return hub.is_name(given) or os.path.exists(os.path.expanduser(Path(given, CONFIG)))
 
@@ -51,15 +59,16 @@ class Published:
         self.given, self._macros = given, macros
         hub.check_exists(given, *macros)
         self.folder = hub.folder(given, [CONFIG, INDEX, GENERATION_CONFIG], *macros)
-        self.config = self._json(CONFIG)
+        whole = self._json(CONFIG)
         try:
-            self.family, self.architecture = configs.read(self.config)
+            self.family, self.architecture = configs.read(whole)
         except InputError as error:
             raise InputError(f"{self.given}/{CONFIG}: {error}", *macros) from error
+        self.config, self._multimodal = configs.of_text(whole), configs.multimodal(whole)
 
     def as_gin(self) -> str:
         place = self.given if hub.is_name(self.given) else str(self.folder)
-        lines = [*architecture.as_gin(self.architecture), "", f"INIT_FROM = {place!r}"]
+        lines = [*to_gin.lines(self.architecture), "", f"INIT_FROM = {place!r}"]
         if tokenizers.file_of(place).exists():
             lines.append(f"VOCAB_PATH = {place!r}")
         else:
@@ -68,17 +77,17 @@ class Published:
         return "\n".join([*lines, _FINE_TUNING.format(length=min(256, context), context=context)])
 
     @property
-    def generation_config(self) -> configs.Config:
+    def generation_config(self) -> Config:
         """Early models keep it in their config."""
         if (self.folder / GENERATION_CONFIG).exists():
             return self._json(GENERATION_CONFIG)
-        names = (*configs.GENERATION, "bos_token_id", "eos_token_id", "pad_token_id")
+        names = (*configs.GENERATION, *configs.TOKEN_IDS)
         return {name: self.config[name] for name in names if self.config.get(name) is not None}
 
     @functools.cached_property
     def dtype(self) -> str:
         """That of its tensors, if they share one. They are downloaded and checked."""
-        dtypes = {self._stored[self._own_name(t.name)][2] for t in self._tensors}
+        dtypes = {self._stored[self._own_name(t.name)].dtype for t in self._tensors}
         return _DTYPES[dtypes.pop()] if len(dtypes) == 1 else "float32"
 
     def fill(self, pieces: list[Piece], holders: int = 1) -> None:
@@ -112,7 +121,7 @@ class Published:
         for tensor in self.family.tensors(self.architecture):
             if (name := self._own_name(tensor.name)) not in self._stored:
                 raise self._error(f"lacks the tensor {tensor.name}. Fetch it again.")
-            _, shape, dtype = self._stored[name]
+            _, _, shape, dtype = self._stored[name]
             if shape != tensor.published_shape or dtype not in _DTYPES:
                 raise self._error(
                     f"has {name} as {dtype}{list(shape)}, but its config calls for "
@@ -121,17 +130,16 @@ class Published:
             unused.discard(name)
             tensors.append(tensor)
         if HEAD_TABLE in unused:  # Some files hold a tied table twice.
-            head, table = (
-                self._read(self._own_name(n), slice(8)) for n in (HEAD_TABLE, tensors[0].name)
-            )
+            both = (HEAD_TABLE, self.family.embedding_table)
+            head, table = (self._read(self._own_name(name), slice(8)) for name in both)
             unused -= {HEAD_TABLE} if np.array_equal(head, table) else set()
         if unused:
             raise self._error(f"has the tensor {min(unused)}, which its config has no use for.")
         return tensors
 
     @functools.cached_property
-    def _stored(self) -> dict[str, tuple[str, tuple[int, ...], str]]:
-        """The file, shape and dtype of each tensor."""
+    def _stored(self) -> dict[str, _Stored]:
+        """The language model's tensors, by the names that it gives them when it is alone."""
         files = [WEIGHTS]
         if (self.folder / INDEX).exists() and not (self.folder / WEIGHTS).exists():
             with self._reading(INDEX):
@@ -139,26 +147,35 @@ class Published:
                     {Path(file).name for file in self._json(INDEX)["weight_map"].values()}
                 )
         self.folder = hub.folder(self.given, files, *self._macros)
-        stored: dict[str, Any] = {}
+        stored = []
         for file in files:
             with self._opened(file) as opened:
                 slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-                stored |= {
-                    n: (file, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()
-                }
-        return stored
+                stored += [
+                    _Stored(file, name, tuple(s.get_shape()), s.get_dtype())
+                    for name, s in slices.items()
+                ]
+        outer = self._multimodal
+        if not outer:
+            return {tensor.name: tensor for tensor in stored}
+        of_text = [tensor for tensor in stored if not tensor.name.startswith(outer.other_tensors)]
+        logger.info(
+            "Only the language model of %s is read. Its %d tensors for images are passed over, "
+            "and an export will be a %s.",
+            *(self.given, len(stored) - len(of_text), self.family.class_name),
+        )
+        return {outer.text_name(tensor.name): tensor for tensor in of_text}
 
     def _own_name(self, name: str) -> str:
         """A model that was saved without its head has no prefix. A tied table may be the head's."""
-        is_tied = self.architecture.tied and name.endswith(
-            f".{self.family.modules['embedding']}.weight"
-        )
+        is_tied = self.architecture.tied and name == self.family.embedding_table
         names = [name, name.removeprefix(self.family.prefix), *[HEAD_TABLE] * is_tied]
         return next((each for each in names if each in self._stored), name)
 
     def _read(self, name: str, where: Any) -> np.ndarray:
-        with self._opened(self._stored[name][0]) as opened:
-            return opened.get_slice(name)[where]
+        stored = self._stored[name]
+        with self._opened(stored.file) as opened:
+            return opened.get_slice(stored.name)[where]
 
     @contextlib.contextmanager
     def _opened(self, file: str) -> Iterator[Any]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paxlite.checkpoints.pieces import Fill, Piece
-from paxlite.huggingface.families import Tensor
+from paxlite.huggingface.family import Tensor
 from paxlite.huggingface.reading import INDEX, WEIGHTS
 
 FILE_BYTES = 2 * 10**9

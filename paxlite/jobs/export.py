@@ -1,16 +1,16 @@
 """`paxlite export`: a run's weights, config and tokenizer, as a Hugging Face folder."""
 
-import dataclasses
 import logging
 from pathlib import Path
-from typing import Any
 
 from paxlite.checkpoints import pieces
 from paxlite.data import tokenizers
 from paxlite.data.tokenizers import Tokenizer
-from paxlite.huggingface import architecture, configs, output_folder, vocabularies, writing
+from paxlite.errors import InputError
+from paxlite.huggingface import configs, output_folder, vocabularies, writing
 from paxlite.huggingface.architecture import Architecture
-from paxlite.huggingface.configs import Config
+from paxlite.huggingface.fields import Config
+from paxlite.huggingface.from_model import architecture_of, unknown_kernels
 from paxlite.huggingface.reading import CONFIG, GENERATION_CONFIG, Published
 from paxlite.jobs import ancestry, weights
 from paxlite.jobs.job import Job
@@ -21,10 +21,10 @@ logger = logging.getLogger(__name__)
 def run(job: Job, output_dir: str, dtype: str | None) -> Path:
     """The folder appears whole or not at all. Without a `dtype`, the weights keep their own."""
     target, data = output_folder.checked(output_dir), job.experiment.data
-    own = architecture.of_model(job.experiment.model)
+    own = architecture_of(job.experiment.model)
     _warn_of_unknown_kernel(job)
     earlier_length, origin = ancestry.trace(job.experiment.checkpointing.init_from)
-    if origin and origin.architecture.with_rotary_of(own) != own:
+    if origin and own.differences(origin.architecture.with_rotary_of(own)):
         origin = None
     tokenizer: Tokenizer | None = job.tokenizer
     if origin and not data.vocab_path and not _can_be_of_bytes(origin):
@@ -35,7 +35,7 @@ def run(job: Job, output_dir: str, dtype: str | None) -> Path:
         step, dtype = _write_weights(job, folder, config, dtype)
         # `transformers` reads the first from version 5, and the second before it.
         config = config | {"dtype": dtype, "torch_dtype": dtype}
-        if own.rotary:
+        if own.rotaries:
             own_length = ancestry.longest_rows(job.folder, step) if job.folder else 0
             config = configs.with_context(config, max(own.context, own_length, earlier_length))
         _write_settings(folder, config, origin, tokenizer, data.vocab_path)
@@ -43,8 +43,7 @@ def run(job: Job, output_dir: str, dtype: str | None) -> Path:
 
 
 def _warn_of_unknown_kernel(job: Job) -> None:
-    block: Any = job.experiment.model.block
-    if list(architecture.unknown_kernels(block.attention.kernel)):
+    if any(list(unknown_kernels(kernel)) for kernel, _ in job.experiment.model.attention):
         logger.warning(
             "ATTENTION_KERNEL is your own, and an export cannot carry it: `transformers` will "
             "compute plain causal attention. If your kernel does anything else, the logits differ."
@@ -59,20 +58,22 @@ def _can_be_of_bytes(origin: Published) -> bool:
 
 def _config(own: Architecture, origin: Published | None, tokenizer: Tokenizer | None) -> Config:
     """That of the published model if there is one, since it knows the full context."""
-    config: Config
-    if not origin:
-        config = configs.written(own) | {"bos_token_id": None}
-    elif own.rotary and own.rotary != origin.architecture.rotary:
-        config = configs.with_rotary(origin.config, own.rotary)
-    else:
-        config = origin.config
+    config = configs.with_rotary_of(origin.config, own) if origin else configs.written(own)
     if tokenizer and not vocabularies.goes_with(config["model_type"], tokenizer):
-        logger.info(
-            "`transformers` would give a Qwen2 model other ids than this tokenizer's, so the model "
-            "is written as a Llama, whose further biases are zeros."
-        )
-        as_llama = dataclasses.replace(configs.read(config)[1], out_bias=True)
-        config = configs.written(as_llama) | {"bos_token_id": None}
+        return _as_llama(configs.read(config)[1])
+    return config
+
+
+def _as_llama(qwen2: Architecture) -> Config:
+    reason = "`transformers` would give a Qwen2 model other ids than this tokenizer's"
+    try:
+        config = configs.written(qwen2.changed(out_bias=True))
+    except InputError as error:
+        raise InputError(
+            f"{reason}, and no other family can express this model. Use a tokenizer of Qwen2's.",
+            "VOCAB_PATH",
+        ) from error
+    logger.info("%s, so the model is written as a Llama, whose further biases are zeros.", reason)
     return config
 
 

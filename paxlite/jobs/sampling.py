@@ -12,7 +12,7 @@ import numpy as np
 
 from paxlite.data.batch import Batch
 from paxlite.errors import InputError
-from paxlite.huggingface.architecture import unknown_kernels
+from paxlite.huggingface.from_model import unknown_kernels
 from paxlite.jobs import weights
 from paxlite.jobs.job import Job
 from paxlite.layers import Attention, DecoderBlock, stack

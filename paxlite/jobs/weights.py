@@ -10,7 +10,7 @@ from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.data.tokenizers import Bytes
 from paxlite.errors import InputError
 from paxlite.hardware import cluster
-from paxlite.huggingface import architecture
+from paxlite.huggingface.from_model import architecture_of
 from paxlite.huggingface.reading import Published, is_published
 from paxlite.jobs.job import Job
 from paxlite.run.run_folder import RunFolder
@@ -72,16 +72,16 @@ def _warn_of_rotary_changes(job: Job, restored: Restored) -> None:
 
 
 def _fitting(job: Job, published: Published) -> Published:
-    own = architecture.of_model(job.experiment.model)
+    own = architecture_of(job.experiment.model)
     if differences := own.differences(published.architecture.with_rotary_of(own)):
         raise InputError(
             f"this is not the model that {published.given} holds: its {'; '.join(differences)}. "
             "Use the settings that `paxlite import` prints.",
             "INIT_FROM",
         )
-    if own.rotary != published.architecture.rotary:
-        change = f"{published.architecture.rotary} -> {own.rotary}"
-        logger.warning("Changed from %s:\n  %s", published.given, change)
+    pairs = dict.fromkeys(zip(published.architecture.rotaries, own.rotaries, strict=True))
+    if changes := [f"{old} -> {new}" for old, new in pairs if old != new]:
+        logger.warning("Changed from %s:\n  %s", published.given, "\n  ".join(changes))
     if not job.experiment.data.vocab_path and published.architecture.vocab > Bytes.vocab_size:
         logger.warning(
             "VOCAB_PATH is None, so text is read as bytes, not as %s reads it.", published.given

@@ -1,0 +1,108 @@
+"""What there is to say about a family of published models. It is read in both directions."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from paxlite.huggingface.architecture import Architecture, Modules
+from paxlite.huggingface.fields import Config, Rule
+
+HEAD_TABLE = "lm_head.weight"
+
+
+class Tensor(NamedTuple):
+    """A published tensor. It holds our weights `ours`, side by side along their last axis."""
+
+    name: str
+    ours: tuple[tuple[str, ...], ...]
+    shape: tuple[int, ...]  # Of each of ours.
+    is_transposed: bool = False
+
+    @property
+    def published_shape(self) -> tuple[int, ...]:
+        joined = (*self.shape[:-1], self.shape[-1] * len(self.ours))
+        return joined[::-1] if self.is_transposed else joined
+
+
+class Family(NamedTuple):
+    """One `model_type` of `transformers`.
+
+    Attributes:
+        fields: from a field of the config to the attributes of `Architecture`, or of every `Block`,
+            that it gives.
+        fixed: the attributes that it has no field for.
+        rules: for the fields that are not so simple. They are applied in order, after `fields`.
+        defaults: what `transformers` takes for a field that is left out.
+        required: the fields of which only this value is implemented.
+        idle: the fields that change nothing, given those that are required.
+        prefix: of every tensor but the head's table.
+        outer_modules, layer_modules: from our name to theirs, with {} for the layer's index. A
+            layer has those that its block has. Several of ours in a key are one tensor there.
+        heads_divide_width: whether `transformers` refuses a config in which they do not.
+    """
+
+    model_type: str
+    class_name: str
+    fields: Mapping[str, str]
+    fixed: Mapping[str, Any]
+    rules: tuple[Rule, ...]
+    defaults: Config
+    required: Config
+    idle: tuple[str, ...]
+    prefix: str
+    outer_modules: Mapping[str, str]
+    layer_modules: Mapping[str, str]
+    stores_outputs_first: bool = True
+    heads_divide_width: bool = True
+
+    @property
+    def embedding_table(self) -> str:
+        return f"{self.prefix}{self.outer_modules['embedding']}.weight"
+
+    def tensors(self, a: Architecture) -> Iterator[Tensor]:
+        names = {ours: self.prefix + theirs for ours, theirs in self.outer_modules.items()}
+        names["head"] = HEAD_TABLE.removesuffix(".weight")
+        yield from self._tensors(("weights",), a.outer_modules(), names)
+        for layer in range(a.layers):
+            names = {ours: self.prefix + t.format(layer) for ours, t in self.layer_modules.items()}
+            owner = ("weights", "layers", str(layer))
+            yield from self._tensors(owner, a.layer_modules(layer), names)
+
+    def _tensors(
+        self, owner: tuple[str, ...], modules: Modules, names: Mapping[str, str]
+    ) -> Iterator[Tensor]:
+        for ours, theirs in names.items():
+            joined = ours.split()
+            for weight, shape in modules.get(joined[0], {}).items():
+                yield Tensor(
+                    f"{theirs}.bias" if weight == "bias" else f"{theirs}.weight",
+                    tuple((*owner, *module.split("."), weight) for module in joined),
+                    shape,
+                    is_transposed=weight == "kernel" and self.stores_outputs_first,
+                )
+
+
+class Multimodal(NamedTuple):
+    """A `model_type` that has a language model inside, under `text_config`. Only that is read.
+
+    Attributes:
+        overrides: the text's fields that the outer config decides, with their defaults there.
+        required: the text's fields of which only this value is implemented here.
+        idle: the outer fields that text alone does not depend on.
+        renamed: from the start of a tensor's name to what it is in the language model alone.
+        other_tensors: how the names of those that are not the language model's start.
+    """
+
+    model_type: str
+    class_name: str
+    text: Family
+    overrides: Config
+    required: Config
+    idle: tuple[str, ...]
+    renamed: Mapping[str, str]
+    other_tensors: tuple[str, ...]
+
+    def text_name(self, name: str) -> str:
+        for start, new_start in self.renamed.items():
+            if name.startswith(start):
+                return new_start + name.removeprefix(start)
+        return name

@@ -1,0 +1,124 @@
+"""The gin bindings that build an `Architecture`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from paxlite.huggingface.architecture import Architecture, Block
+
+Bindings = dict[str, Any]  # Each value prints as gin has it.
+
+_NORMS = {"LayerNorm": "nn.LayerNorm", "RMSNorm": "nn.RMSNorm", "OffsetRMSNorm": "OffsetRMSNorm"}
+# A macro is the same in every scope, so a block that differs binds the parameter behind it.
+_PARAMETERS = {
+    "HIDDEN_DIMS": "FeedForward.hidden_dims",
+    "NUM_HEADS": "Attention.num_heads",
+    "NUM_KV_HEADS": "Attention.num_kv_heads",
+    "DIMS_PER_HEAD": "Attention.dims_per_head",
+    "USE_BIAS": "Attention.use_bias",
+}
+
+
+def lines(a: Architecture) -> list[str]:
+    """Those that make `architecture_of` give `a`, after base.gin."""
+    # The block that sees the whole row has no scope, so a plain `Rotary.scaling` reaches it.
+    main = next((block for block in a.blocks if not block.window), a.blocks[0])
+    norm = _NORMS[a.norm]
+    bindings: Bindings = {
+        "NUM_LAYERS": a.layers,
+        "MODEL_DIMS": a.width,
+        "VOCAB_SIZE": a.vocab,
+        "TIE_EMBEDDINGS": a.tied,
+        "NORM": f"@{norm}()",
+        f"{norm}.epsilon": a.epsilon,
+        "LanguageModel.embedding_scale": a.embedding_scale,
+        "LOGITS_SOFT_CAP": a.logits_soft_cap,
+    }
+    if not a.rotaries:
+        bindings["LearnedPositions.max_length"] = a.context
+    bindings |= _of_block(main)
+    usual = _usual(main)
+    bindings = {name: v for name, v in bindings.items() if name not in usual or v != usual[name]}
+    text = [f"{name} = {value}" for name, value in (bindings | _pattern(a.blocks, main)).items()]
+    # With `gin/`, since the user may have saved an earlier import as llama.gin.
+    return ["include 'gin/llama.gin'", *text] if main.gated else text
+
+
+def _of_block(block: Block) -> Bindings:
+    bindings: Bindings = {
+        "HIDDEN_DIMS": block.hidden,
+        "NUM_HEADS": block.heads,
+        "NUM_KV_HEADS": block.kv_heads,
+        "DIMS_PER_HEAD": block.head_width,
+        "USE_BIAS": block.out_bias,
+        "FeedForward.activation": f"@jax.nn.{block.activation[0]}",
+        "jax.nn.gelu.approximate": block.activation[1],
+        "FeedForward.use_bias": block.feed_forward_bias,
+        "DecoderBlock.post_norm": "%NORM" if block.post_norm else None,
+        "Attention.qk_norm": "%NORM" if block.qk_norm else False,
+        "Attention.qkv_bias": block.qkv_bias,
+        "Attention.query_scale": block.query_scale,
+        "Attention.soft_cap": block.soft_cap,
+        "Attention.window": block.window,
+    }
+    if block.rotary:
+        bindings |= {"Rotary.base": block.rotary.base, "Rotary.scaling": None}
+        if scaling := block.rotary.scaling:
+            kind = type(scaling).__name__
+            bindings["Rotary.scaling"] = f"@{kind}()"
+            bindings |= {f"{kind}.{name}": value for name, value in vars(scaling).items()}
+    return bindings
+
+
+def _usual(block: Block) -> Bindings:
+    """What goes without saying."""
+    return {
+        "NORM": "@nn.RMSNorm()" if block.gated else "@nn.LayerNorm()",
+        "LanguageModel.embedding_scale": 1,
+        "LOGITS_SOFT_CAP": None,
+        "jax.nn.gelu.approximate": True,
+        "FeedForward.use_bias": block.out_bias,
+        "DecoderBlock.post_norm": None,
+        "Attention.qk_norm": False,
+        "Attention.qkv_bias": block.out_bias,
+        "Attention.query_scale": block.head_width**-0.5,
+        "Attention.soft_cap": None,
+        "Attention.window": None,
+        "Rotary.scaling": None,
+    }
+
+
+def _pattern(blocks: Sequence[Block], main: Block) -> Bindings:
+    """Each block that differs from `main` gets a scope, in which its differences are bound."""
+    others = [block for block in dict.fromkeys(blocks) if block != main]
+    if not others:
+        return {}
+    bindings: Bindings = {}
+    references, inherited = {main: "@DecoderBlock()"}, _of_block(main)
+    for number, block in enumerate(others, 1):
+        scope = ("local" if block.window else "other") + (str(number) if others[1:] else "")
+        references[block] = f"@{scope}/DecoderBlock()"
+        for name, value in _of_block(block).items():
+            # Rotary settings of its own are all said, so that a change to the others' leaves them.
+            is_own_rotary = block.rotary != main.rotary and name.startswith("Rotary.")
+            if is_own_rotary or name not in inherited or value != inherited[name]:
+                bindings[f"{scope}/{_PARAMETERS.get(name, name)}"] = value
+    first, repeated = _first_and_repeated([references[block] for block in blocks])
+    if first:
+        bindings["FIRST_BLOCKS"] = _listed(first)
+    return bindings | {"BLOCK": _listed(repeated)}
+
+
+def _first_and_repeated(layers: list[str]) -> tuple[list[str], list[str]]:
+    """The shortest way to write `layers` as some first ones and a pattern."""
+    best: tuple[int, int] = (0, len(layers))
+    for period in range(1, len(layers)):
+        breaks = (i + 1 for i in range(len(layers) - period) if layers[i] != layers[i + period])
+        start = max(breaks, default=0)
+        if (start + period, start) < (sum(best), best[0]):
+            best = (start, period)
+    return layers[: best[0]], layers[best[0] : sum(best)]
+
+
+def _listed(references: list[str]) -> str:
+    rows = (", ".join(references[start : start + 3]) for start in range(0, len(references), 3))
+    return "[" + ",\n  ".join(rows) + "]"
