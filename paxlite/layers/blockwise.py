@@ -15,13 +15,12 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from paxlite.errors import Count
+from paxlite.layers.derivatives import Arrays, with_backward
 from paxlite.policy import CONTEXT_STATISTICS
 
 _MASKED = -1e30  # Finite, so that a tile that is all masked makes no NaN.
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 _traced_once = functools.partial(jax.jit, static_argnums=0)  # For each shape, not each layer.
-
-Arrays = tuple[jax.Array, ...]
 
 
 class _Settings(NamedTuple):
@@ -60,22 +59,18 @@ class BlockwiseAttention:
             # The padding comes last, where causality hides it from every real query.
             return jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2))
 
-        padded = map(pad, (q_BTNH, k_BTKH, v_BTKH, segment_ids_BT))
-        return _attend(_Settings(size, window or length + size, soft_cap), *padded)[:, :length]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(
-    settings: _Settings, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array
-) -> jax.Array:
-    return _forward(settings, q, k, v, segments)[0]
+        settings = _Settings(size, window or length + size, soft_cap)
+        attend = with_backward(
+            functools.partial(_forward, settings), functools.partial(_backward, settings)
+        )
+        return attend(*map(pad, (q_BTNH, k_BTKH, v_BTKH, segment_ids_BT)))[:, :length]
 
 
 def _forward(settings: _Settings, *inputs: jax.Array) -> tuple[jax.Array, Arrays]:
     context_BTNH, log_total = _context_and_log_total(settings, *inputs)
     # Both are named here: a policy that kept only the first would still run attention again.
     context_BTNH = checkpoint_name(context_BTNH, "context")
-    return context_BTNH, (*inputs, context_BTNH, checkpoint_name(log_total, CONTEXT_STATISTICS))
+    return context_BTNH, (context_BTNH, checkpoint_name(log_total, CONTEXT_STATISTICS))
 
 
 @_traced_once
@@ -145,9 +140,6 @@ def _backward(
     )
 
 
-_attend.defvjp(_forward, _backward)
-
-
 def _over_tiles(
     add_tile: Callable[[Arrays, Tile], Arrays],
     sums: Arrays,
@@ -189,7 +181,9 @@ def _logits(q_BKtH: jax.Array, k_BKsH: jax.Array, soft_cap: float | None) -> jax
 
 def _masked(logits_BKts: jax.Array, visible_Bts: jax.Array) -> jax.Array:
     groups = logits_BKts.shape[2] // visible_Bts.shape[1]
-    return jnp.where(jnp.tile(visible_Bts, (1, groups, 1))[:, None], logits_BKts, _MASKED)
+    # JAX would lift a plain constant out of the loop, as a whole tile that each turn then reads.
+    hidden_BKts = jnp.minimum(logits_BKts, _MASKED)
+    return jnp.where(jnp.tile(visible_Bts, (1, groups, 1))[:, None], logits_BKts, hidden_BKts)
 
 
 def _to_blocks(x_BTNH: jax.Array, size: int, kv_heads: int) -> jax.Array:

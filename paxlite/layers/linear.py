@@ -1,12 +1,14 @@
 """The projection that every layer is made of."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from paxlite.layers.derivatives import Arrays, with_backward
 
 
 def matrix_init(std: float, *axes: str | None) -> nn.initializers.Initializer:
@@ -14,31 +16,33 @@ def matrix_init(std: float, *axes: str | None) -> nn.initializers.Initializer:
     return nn.with_logical_partitioning(nn.initializers.normal(std), axes)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def product(x: jax.Array, matrix: jax.Array, dtype: Any, transposed: bool = False) -> jax.Array:
+def product(
+    x: jax.Array, matrix: jax.Array, dtype: DTypeLike, transposed: bool = False
+) -> jax.Array:
     """`x @ matrix`, or `x @ matrix.T`, as `dtype`.
 
     For the matrix's gradient, XLA on CPU transposes the left operand, slowly if it has yet to be
     computed. JAX's own rule always puts the result's gradient there. This puts the narrower one.
     """
+
+    def forward(x: jax.Array, matrix: jax.Array) -> tuple[jax.Array, Arrays]:
+        return _multiply(x, matrix, dtype, transposed), ()
+
+    def backward(operands: Arrays, dy: jax.Array) -> Arrays:
+        x, matrix = operands
+        dy = dy.astype(x.dtype)
+        narrow, wide = (x, dy) if x.shape[-1] <= dy.shape[-1] else (dy, x)
+        d_matrix = jnp.tensordot(narrow, wide, axes=[tuple(range(x.ndim - 1))] * 2)
+        d_matrix = d_matrix.T if (narrow is x) == transposed else d_matrix
+        return _multiply(dy, matrix, x.dtype, not transposed), d_matrix
+
+    return with_backward(forward, backward)(x, matrix)
+
+
+def _multiply(x: jax.Array, matrix: jax.Array, dtype: DTypeLike, transposed: bool) -> jax.Array:
     rows = x.reshape(-1, x.shape[-1])  # Or XLA would make a transposed copy of the matrix.
     y = jnp.tensordot(rows, matrix, (1, int(transposed)), preferred_element_type=dtype)
     return y.reshape(*x.shape[:-1], -1)
-
-
-def _product_forward(x: jax.Array, matrix: jax.Array, *options: Any) -> tuple[jax.Array, Any]:
-    return product.fun(x, matrix, *options), (x, matrix)
-
-
-def _product_backward(_: Any, transposed: bool, saved: Any, dy: jax.Array) -> tuple[Any, Any]:
-    (x, matrix), dy = saved, dy.astype(saved[0].dtype)
-    narrow, wide = (x, dy) if x.shape[-1] <= dy.shape[-1] else (dy, x)
-    d_matrix = jnp.tensordot(narrow, wide, axes=[tuple(range(x.ndim - 1))] * 2)
-    d_matrix = d_matrix.T if (narrow is x) == transposed else d_matrix
-    return product.fun(dy, matrix, x.dtype, not transposed), d_matrix
-
-
-product.defvjp(_product_forward, _product_backward)
 
 
 class Linear(nn.Module):

@@ -1,0 +1,111 @@
+"""A backward pass of our own for a function that can still be differentiated forward.
+
+`jax.custom_vjp` rules out `jax.jvp`. Here the result's tangent is one primitive. Forward mode
+computes it as JAX would. Reverse mode only ever transposes it, which gives our backward pass, so no
+trace of it is left in a gradient's program.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive, unmapped_aval
+from jax.interpreters import ad, batching, mlir
+
+Arrays = tuple[jax.Array, ...]
+Forward = Callable[..., tuple[jax.Array, Arrays]]
+Backward = Callable[[Arrays, jax.Array], Sequence[jax.Array | None]]
+
+# Its operands are `count` residuals, and then tangents. `push` maps the two to the result's
+# tangent, whose type is `aval`. `pull` is the transpose of that.
+_tangent_p = Primitive("tangent")
+
+
+def with_backward(forward: Forward, backward: Backward) -> Callable[..., jax.Array]:
+    """A function of arrays, from its two passes.
+
+    Args:
+        forward: gives the result, and what the backward pass needs besides the inputs.
+        backward: is given those residuals, inputs first, and the result's gradient. It gives each
+            input's gradient, or None for one of integers.
+    """
+
+    def result_of(*inputs: jax.Array) -> jax.Array:
+        return forward(*inputs)[0]
+
+    def with_tangent(inputs: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
+        varying = [i for i, tangent in enumerate(tangents) if _varies(tangent)]
+
+        def push(residuals: Arrays, tangents: Arrays) -> jax.Array:
+            given = dict(enumerate(residuals[: len(inputs)]))
+            of_varying = lambda changed: result_of(*(given | changed).values())
+            at, along = {i: given[i] for i in varying}, dict(zip(varying, tangents, strict=True))
+            return jax.jvp(of_varying, [at], [along])[1]
+
+        def pull(residuals: Arrays, d_result: jax.Array) -> list[jax.Array | None]:
+            gradients = backward(residuals, d_result)
+            return [gradients[i] for i in varying]
+
+        result, kept = forward(*inputs)
+        operands = *inputs, *kept, *(tangents[i] for i in varying)
+        count, aval = len(inputs) + len(kept), jax.typeof(result).to_tangent_aval()
+        return result, _tangent_p.bind(*operands, count=count, aval=aval, push=push, pull=pull)
+
+    function = jax.custom_jvp(result_of)
+    function.defjvp(with_tangent, symbolic_zeros=True)
+    return function
+
+
+def _varies(tangent: jax.Array) -> bool:
+    return not isinstance(tangent, SymbolicZero) and jax.typeof(tangent).dtype != jax.dtypes.float0
+
+
+def _push(*operands: jax.Array, count: int, push: Callable[..., jax.Array], **_: Any) -> jax.Array:
+    return push(operands[:count], operands[count:])
+
+
+def _pull(d_result: Any, *operands: Any, count: int, pull: Callable[..., Any], **_: Any) -> Any:
+    if isinstance(d_result, ad.Zero):
+        return [None] * len(operands)
+    gradients = zip(operands[count:], pull(operands[:count], d_result), strict=True)
+    return [None] * count + [d if ad.is_undefined_primal(x) else None for x, d in gradients]
+
+
+def _differentiate(operands: Arrays, tangents: Sequence[Any], **parameters: Any) -> Any:
+    along = tuple(map(ad.instantiate_zeros, tangents))
+    return jax.jvp(functools.partial(_push, **parameters), tuple(operands), along)
+
+
+def _batch(
+    operands: Arrays,
+    axes: Sequence[int | None],
+    *,
+    count: int,
+    aval: Any,
+    push: Callable[..., jax.Array],
+    pull: Callable[..., Any],
+) -> tuple[jax.Array, int]:
+    """Every tangent gains the axis, so that the gradient of one that had none is summed."""
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    tangents = [
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands[count:], axes[count:], strict=True)
+    ]
+    over_axis = functools.partial(jax.vmap, in_axes=(tuple(axes[:count]), 0))
+    batched = {
+        "aval": unmapped_aval(size, 0, aval),
+        "push": over_axis(push),
+        "pull": over_axis(pull),
+    }
+    return _tangent_p.bind(*operands[:count], *tangents, count=count, **batched), 0
+
+
+_tangent_p.def_impl(_push)
+_tangent_p.def_abstract_eval(lambda *_, aval, **__: aval)
+mlir.register_lowering(_tangent_p, mlir.lower_fun(_push, multiple_results=False))
+ad.primitive_transposes[_tangent_p] = _pull
+ad.primitive_jvps[_tangent_p] = _differentiate
+batching.primitive_batchers[_tangent_p] = _batch
