@@ -158,16 +158,16 @@ def test_a_kernel_that_declares_no_cap_is_refused_one(own):
 
 @pytest.mark.compiler
 @pytest.mark.skipif(not importlib.util.find_spec("tokamax"), reason="It needs the cuda extra.")
-@pytest.mark.parametrize("window", [None, 5])
-def test_tokamax_is_given_the_right_mask(window):
-    """Its plain attention takes the mask that its kernel does."""
+@pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (5, None), (5, 0.7)])
+def test_tokamax_is_given_the_right_mask_and_cap(window, soft_cap):
+    """Its plain attention takes the options that its kernel does."""
     from tokamax._src.ops.attention import base
 
     def by_tokamax(q, k, v, segment_ids):
-        mask = mosaic_gpu.mask_from(first_keys(segment_ids, window))
-        return base.DotProductAttention()(q, k, v, mask=mask)
+        options = mosaic_gpu.options(first_keys(segment_ids, window), soft_cap)
+        return base.DotProductAttention()(q, k, v, **options)
 
-    expected = run(functools.partial(textbook, window=window), *inputs(16))
+    expected = run(functools.partial(textbook, window=window, soft_cap=soft_cap), *inputs(16))
     plain.assert_close(run(by_tokamax, *inputs(16)), expected, 1e-4)
 
 

@@ -54,10 +54,12 @@ class MosaicGpuAttention(FusedKernel):
         return with_named_residuals(attend)(q, k, v, first_keys(segment_ids, problem.window))
 
 
-def mask_from(first_BT: jax.Array) -> Any:
+def options(first_BT: jax.Array, soft_cap: float | None) -> dict[str, Any]:
+    """What any of Tokamax's attentions takes besides q, k and v."""
     from tokamax._src.ops.attention import base
 
-    return base.Mask(k_start=first_BT[:, None, :], is_causal=True)
+    mask = base.Mask(k_start=first_BT[:, None, :], is_causal=True)
+    return {"mask": mask, "logits_soft_cap": soft_cap}
 
 
 def _attend(
@@ -67,7 +69,7 @@ def _attend(
 
     logging.getLogger("absl").addFilter(_is_not_about_tuning)
     kernel = pallas_mosaic_gpu.PallasMosaicGpuFlashAttention()
-    return kernel(q, k, v, mask=mask_from(first_BT), logits_soft_cap=soft_cap)
+    return kernel(q, k, v, **options(first_BT, soft_cap))
 
 
 def _has_tokamax() -> bool:
