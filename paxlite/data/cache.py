@@ -17,7 +17,7 @@ from typing import BinaryIO, TypeVar
 
 from paxlite.data import encoding, kinds, readers, row_index, shards, tfds, token_files
 from paxlite.data.row_index import RowIndex
-from paxlite.data.shards import Shard
+from paxlite.data.shards import Shard, Stretch
 from paxlite.data.tokenizers import Tokenizer
 from paxlite.data.windows import Corpus
 from paxlite.errors import InputError, StorageError
@@ -88,6 +88,8 @@ class Cache:
             identity.append(self.vocab_size)
         else:
             identity += [self.tokenizer.fingerprint, self.text_field]
+            if self.tokenizer.vocab_size > self.vocab_size:  # The shard is checked against it.
+                identity.append(self.vocab_size)
         for path in (file, *token_files.companions(file)):
             try:
                 status = path.stat()
@@ -149,9 +151,19 @@ class Cache:
             else:
                 documents = readers.documents(file, stream, self.text_field, self.data_format)
                 batches = encoding.encode(documents, self.tokenizer, pool, ahead=cores)
-                shards.write(
-                    folder, _reporting(batches, stream, advance), self.tokenizer.vocab_size
+                batches = _reporting(self._within_vocabulary(file, batches), stream, advance)
+                shards.write(folder, batches, self.tokenizer.vocab_size)
+
+    def _within_vocabulary(self, file: Path, batches: Iterable[Stretch]) -> Iterator[Stretch]:
+        """A text model may lack its tokenizer's last special tokens, such as one for images."""
+        for batch in batches:
+            if (largest := int(batch.tokens.max(initial=0))) >= self.vocab_size:
+                raise InputError(
+                    f"{file} holds the name of the special token {largest}, but VOCAB_SIZE is "
+                    f"{self.vocab_size}. Raise it, or take the name out of the text.",
+                    "VOCAB_SIZE",
                 )
+            yield batch
 
 
 def _key(*identity: object) -> str:

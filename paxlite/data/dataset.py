@@ -214,7 +214,7 @@ class Dataset:
         if vocab_path:  # People keep it in the data's folder.
             found = [f for f in found if f != Path(vocab_path).expanduser().absolute()] or found
         has_text = not all(kinds.of(file, self.data.data_format).is_tokens for file in found)
-        if size > self.vocab_size and has_text:
+        if self.cache.tokenizer.needed_size > self.vocab_size and has_text:
             raise InputError(
                 f"the tokenizer ({vocab_path or 'bytes'}) has {size} tokens, but VOCAB_SIZE is "
                 f"{self.vocab_size}. Raise it to at least that.",

@@ -29,6 +29,7 @@ _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[S
 
 class Tokenizer(Protocol):
     vocab_size: int
+    needed_size: int  # The same without special tokens at its end, which a model may lack.
     start: tuple[int, ...]  # What it puts before a document.
     closing: tuple[int, ...]  # What follows a document. The last is the end token.
     end_token: int
@@ -43,7 +44,7 @@ class Tokenizer(Protocol):
 class Bytes:
     """UTF-8 bytes. The end token is 255, which UTF-8 never uses."""
 
-    vocab_size = 256
+    vocab_size = needed_size = 256
     start: tuple[int, ...] = ()
     closing: tuple[int, ...] = (255,)
     end_token = 255
@@ -61,6 +62,7 @@ class SentencePiece:
         self.model = sentencepiece_json.Model(serialized)
         self._processor = self.model.processor
         self.vocab_size: int = self._processor.vocab_size()
+        self.needed_size = self.vocab_size
         self.end_token: int = self._processor.eos_id()
         if end_token:
             self.end_token = self._processor.piece_to_id(end_token)
@@ -105,6 +107,8 @@ class HuggingFace:
         self.start, self.closing = tokenizer_json.frame(resolved.content)
         if self.closing[-1:] != (self.end_token,):
             self.closing += (self.end_token,)
+        special = {token["id"] for token in resolved.content["added_tokens"] if token["special"]}
+        self.needed_size = 1 + max(*(set(ids.values()) - special), *self.start, *self.closing, 0)
         digest = hashlib.sha256(serialized.encode()).hexdigest()
         version = tokenizers.__version__.partition(".")[0]  # The two differ on a few texts.
         self.fingerprint = f"{digest} {self.closing} {splits} {version}"

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from paxlite.data import tokenizers
+from paxlite.data.dataset import Data, Dataset
 from paxlite.data.tokenizer_files import tokenizer_json
 from paxlite.errors import InputError
 from paxlite.huggingface import vocabularies
@@ -26,6 +27,7 @@ from tests.data.tokenizer_samples import (
     TWO_SPACES,
     byte_level,
     folder,
+    gemma_files,
     pieces,
 )
 
@@ -251,3 +253,20 @@ def test_a_published_tokenizer(name, transformers):
     assert done.returncode == 0, done.stderr
     theirs = transformers.AutoTokenizer.from_pretrained(done.stdout.strip())
     assert_agree(tokenizers.load(name), theirs)
+
+
+def test_a_model_may_lack_a_special_token_until_a_text_holds_it(tmp_path):
+    vocab_path = folder(tmp_path / "gemma", gemma_files())
+    folder(tmp_path, {"plain.txt": "the end", "image.txt": "a<image_soft_token>"})
+
+    def row(file, vocab_size):
+        files, cache = str(tmp_path / file), str(tmp_path / "cache")
+        data = Data(eval_files=files, vocab_path=vocab_path, cache_dir=cache)
+        return Dataset(data, 8, vocab_size).evaluation().batch(0, 1).tokens[0].tolist()
+
+    assert row("plain.txt", SIZE)[0] == tokenizers.load(vocab_path).start[0] == 2
+    assert SIZE in row("image.txt", SIZE + 1)
+    with pytest.raises(InputError, match=f"image.txt holds the name of the special token {SIZE}"):
+        row("image.txt", SIZE)
+    with pytest.raises(InputError, match=f"has {SIZE + 1} tokens, but VOCAB_SIZE is {SIZE - 1}"):
+        row("plain.txt", SIZE - 1)

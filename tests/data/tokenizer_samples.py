@@ -58,6 +58,26 @@ TWO_SPACES, SPACE_A, TWELVE, END_OF_TEXT, START, END, IM_END, NEXT = range(256, 
 SPECIAL = ["<|endoftext|>", "<s>", "</s>", "<|im_end|>"]
 
 
+def gemma_files():
+    """A folder's files in the manner of Gemma 3's. The token for images has the id `SIZE`."""
+    names = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<start_of_image>", "<end_of_turn>"]
+    merges = [[tj.SPACE, "t"], ["h", "e"], [f"{tj.SPACE}t", "he"], [tj.SPACE, tj.SPACE]]
+    tokens = [*names, *(f"<0x{byte:02X}>" for byte in range(256)), tj.SPACE]
+    tokens += [*map(chr, range(33, 127)), *map("".join, merges)]
+    tokens += [f"<unused{number}>" for number in range(SIZE - len(tokens))]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    model = tj.bpe(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
+    content = tj.file(model, normalizer=tj.replace(" ", tj.SPACE), decoder=tj.piece_decoder(False))
+    content = tj.with_added(content, [tj.Added(name) for name in [*names, "<image_soft_token>"]])
+    of_images = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>"}
+    settings = {"tokenizer_class": "GemmaTokenizer", "processor_class": "Gemma3Processor"}
+    settings |= {"add_bos_token": True, "add_eos_token": False, "extra_special_tokens": of_images}
+    return {
+        "tokenizer.json": tj.with_frame(content, "<bos>", None),
+        "tokenizer_config.json": settings | of_images,
+    }
+
+
 def folder(path, files):
     """Each file is given as its bytes, its text, or what its JSON holds."""
     for name, content in files.items():
