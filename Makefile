@@ -57,9 +57,9 @@ install: $(VENV)/installed
 $(VENV)/installed: setup.cfg constraints.txt
 	$(call install,$(VENV),dev)
 
-# PyTorch and `transformers`, which only comparisons need.
+# PyTorch and `transformers`, which only comparisons need, and the client of Weights & Biases.
 $(VENV)/peers: $(VENV)/installed
-	$(call install,$(VENV),dev$(,)peers)
+	$(call install,$(VENV),dev$(,)peers$(,)wandb)
 
 $(COMPILER)/installed: setup.cfg constraints.txt
 	$(call install,$(COMPILER),dev$(,)$(ACCELERATOR))

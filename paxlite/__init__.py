@@ -3,7 +3,9 @@
 Start reading at `paxlite/layers/pipeline.py`.
 """
 
+from paxlite.cli.library import train
+from paxlite.errors import InputError, RunError
 from paxlite.policy import CheckpointPolicy, PolicySpec
 
-__all__ = ["CheckpointPolicy", "PolicySpec"]
+__all__ = ["CheckpointPolicy", "InputError", "PolicySpec", "RunError", "train"]
 __version__ = "0.1.0"

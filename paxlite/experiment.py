@@ -1,7 +1,8 @@
 """Everything that a run is, as frozen values."""
 
 import dataclasses
-from typing import Annotated
+import functools
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -14,6 +15,17 @@ from paxlite.optimizer.rule import Optimizer
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages.layout import Layout
 from paxlite.stages.pipelining import Pipelining
+
+
+@dataclasses.dataclass(frozen=True)
+class LoggerSpec:
+    """One of `LOGGERS`, not yet made. Making it may start a session, which only training should."""
+
+    name: str
+    make: functools.partial[Any]
+
+
+LoggerSpecs = tuple[LoggerSpec, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +44,7 @@ class Training:
     peer_timeout_seconds: Annotated[int, Range("from 2 to 86400", 2, 86400)]
     profile_steps: tuple[Count, ...] | None
     keep_freed_memory: bool
+    loggers: LoggerSpecs = ()
 
     @property
     def check_timeout_seconds(self) -> float:

@@ -4,8 +4,10 @@ import json
 import logging
 import shlex
 from collections.abc import Callable
+from typing import NamedTuple
 
 from absl.flags import FlagValues
+from etils import epath
 
 from paxlite.cli import flags, startup
 from paxlite.data.dataset import Dataset, RandomTokens
@@ -13,6 +15,8 @@ from paxlite.errors import InputError, StuckError
 from paxlite.hardware import cluster, compiler_options, host
 from paxlite.jobs import backend
 from paxlite.jobs.job import Job
+from paxlite.run import wandb_logger
+from paxlite.run.metrics import Row
 from paxlite.storage import paths
 
 logger = logging.getLogger(__name__)
@@ -20,10 +24,21 @@ logger = logging.getLogger(__name__)
 # The jobs are imported where they are used: Orbax takes seconds, and `config` has no need of it.
 
 
+class Trained(NamedTuple):
+    status: int
+    folder: epath.Path
+    metrics: Row
+
+
 def train(given: FlagValues) -> int:
+    return trained(given).status
+
+
+def trained(given: FlagValues, called_at: float | None = None) -> Trained:
+    """For the command, and with `called_at`, for `paxlite.train`."""
     from paxlite.jobs.trainer import Trainer
 
-    with startup.job(given, startup.run_files(given)) as job:
+    with startup.job(given, startup.run_files(given), called_at=called_at) as job:
         _set_allocator(job)
         trainer = Trainer(job)
         logger.info("Run folder: %s", trainer.folder.path)
@@ -31,7 +46,7 @@ def train(given: FlagValues) -> int:
             more = [f"--gin_import={module}" for module in given.gin_import]
             command = shlex.join(["paxlite", f"--job_log_dir={trainer.folder.path}", *more])
             logger.info("To resume it: %s", command)
-        return trainer.run()
+        return Trained(trainer.run(), trainer.folder.path, trainer.metrics.latest)
 
 
 def print_config(given: FlagValues) -> int:
@@ -39,6 +54,7 @@ def print_config(given: FlagValues) -> int:
     loaded.check()
     with loaded.placing_errors():
         loaded.experiment.training.check_can_finish()
+        wandb_logger.check_installed(loaded.experiment.training.loggers)
     if options := loaded.experiment.compiler_options:
         backend.use_no_accelerator()
         with loaded.placing_errors():

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import os
 import signal
 import sys
@@ -11,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import paxlite
-from paxlite.cli import flags
+from paxlite.cli import flags, log
 from paxlite.errors import InputError, RunError, StuckError
 from paxlite.run import signals
 
@@ -25,14 +24,6 @@ class _Log(io.FileIO):
         return len(data)
 
 
-class _StandardError(logging.Handler):
-    """Looks `sys.stderr` up for each line, since the progress bar replaces it while it shows."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-
-
 def main(arguments: Sequence[str]) -> int:
     """Runs a command line, and returns its exit status."""
     if {"--help", "-h", "--helpfull"} & set(arguments) or arguments[:1] == ["help"]:
@@ -41,9 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     if "--version" in arguments:
         print(f"paxlite {paxlite.__version__}")
         return 0
-    logger = logging.getLogger("paxlite")
-    logger.handlers, logger.propagate = [_StandardError()], False
-    logger.setLevel(logging.INFO)
+    log.to_standard_error()
     try:
         command, given, words = flags.parse(arguments)
         from paxlite.cli import commands
@@ -62,8 +51,8 @@ def run() -> None:
     # Standard output is for results, but native libraries such as Gloo log there.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
-    log = io.BufferedWriter(_Log(2, "w", closefd=False))
-    sys.stderr = io.TextIOWrapper(log, "utf-8", "backslashreplace", line_buffering=True)
+    stream = io.BufferedWriter(_Log(2, "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(stream, "utf-8", "backslashreplace", line_buffering=True)
     try:
         status = main(sys.argv[1:])
     except Exception as error:
@@ -72,6 +61,8 @@ def run() -> None:
         _exit_now(1)  # Python's own exit would wait for the other processes, which may be dead.
     if cluster := sys.modules.get("paxlite.hardware.cluster"):
         cluster.leave()
+    if (loggers := sys.modules.get("paxlite.run.loggers")) and loggers.any_left_behind():
+        _exit_now(status)
     _close_results()
     sys.exit(status)
 

@@ -60,16 +60,24 @@ def _from_pax_flags(given: FlagValues) -> Iterator[str]:
 
 @contextlib.contextmanager
 def job(
-    given: FlagValues, files: Sequence[str], bindings: Sequence[str] = (), takes_steps: bool = True
+    given: FlagValues,
+    files: Sequence[str],
+    bindings: Sequence[str] = (),
+    takes_steps: bool = True,
+    called_at: float | None = None,
 ) -> Iterator[Job]:
     """Reads the config, joins the other processes, and starts the devices."""
     loaded = load(given, files, bindings)
     with loaded.placing_errors(), device_errors():
-        yield started(given, loaded, _PATIENCE_SECONDS, takes_steps)
+        yield started(given, loaded, _PATIENCE_SECONDS, takes_steps, called_at)
 
 
 def started(
-    given: FlagValues, loaded: config.Config, patience_seconds: int, takes_steps: bool = True
+    given: FlagValues,
+    loaded: config.Config,
+    patience_seconds: int,
+    takes_steps: bool = True,
+    called_at: float | None = None,
 ) -> Job:
     """Joins the other processes, if they all come in time, and starts the devices."""
     if flags.is_distributed(given):
@@ -80,10 +88,11 @@ def started(
         if not cluster.is_leader():
             logging.getLogger("paxlite").setLevel(logging.ERROR)
         _check_all_agree(f"{loaded.text}--checkpoint_step = {given.checkpoint_step}")
-    devices = backend.devices_for(loaded.experiment)
+    devices = backend.devices_for(loaded.experiment, may_restart=called_at is not None)
     if takes_steps:
         loaded.check(len(devices))
-    return Job(loaded.experiment, loaded.text, devices, given.job_log_dir, given.checkpoint_step)
+    folder, step = given.job_log_dir, given.checkpoint_step
+    return Job(loaded.experiment, loaded.text, devices, folder, step, called_at)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from paxlite.config.bindings import Bindings
 from paxlite.config.names import Names, constant
 from paxlite.config.syntax import Binding, Key, Macro, Reference
 from paxlite.errors import InputError, blamed_on_input, suggestion
+from paxlite.experiment import LoggerSpec, LoggerSpecs
 from paxlite.optimizer.factories import Factory
 from paxlite.optimizer.groups import Group, Groups
 from paxlite.policy import CheckpointPolicy
@@ -44,6 +45,8 @@ class Builder:
                 value = self._macro(written, annotation)
             elif annotation is Groups:
                 value = self._groups(binding, scope)
+            elif annotation is LoggerSpecs:
+                value = self._loggers(binding, scope)
             else:
                 value = syntax.transform(written, lambda p: self._part(p, annotation, scope))
                 value = values.convert(value, annotation, binding)
@@ -51,14 +54,18 @@ class Builder:
         return value
 
     def call(self, reference: Reference, scope: str = "") -> Any:
+        ready = self._ready_to_call(reference, scope)
+        with blamed_on_input(repr(reference)):
+            return ready()
+
+    def _ready_to_call(self, reference: Reference, scope: str) -> functools.partial[Any]:
         target, arguments = self.names[reference.name], self._arguments(reference, scope)
         for name, parameter in values.parameters(target).items():
             is_required = parameter.default is parameter.empty or parameter.default is gin.REQUIRED
             if is_required and name not in arguments:
                 key = Key(reference.scope or scope, reference.name, name)
                 raise InputError(f"{reference} lacks its {name}. Add `{key.short} = ...`.")
-        with blamed_on_input(repr(reference)):
-            return target(**arguments)
+        return functools.partial(target, **arguments)
 
     def _enter(self, binding: Binding, scope: str) -> None:
         if (binding, scope) in self._under_way:
@@ -110,6 +117,27 @@ class Builder:
                 fields[field] = self.value(Binding(key, written, binding.place), annotation, scope)
             groups.append(Group(expression, **fields))
         return tuple(groups)
+
+    def _loggers(self, binding: Binding, scope: str) -> LoggerSpecs:
+        """Each one's arguments are built and checked, but it is not called."""
+        is_list = isinstance(binding.value, list | tuple)
+        references = [self._written(item) for item in binding.value] if is_list else []
+        if not is_list or not all(isinstance(reference, Reference) for reference in references):
+            raise InputError(
+                f"{binding.key.short} is {binding.value!r}, but it must be a list of loggers, as "
+                "in [@WandbLogger()]."
+            )
+        specs = []
+        for reference in references:
+            make = self._ready_to_call(reference, scope)
+            lacking = [name for name in ("log", "close") if not hasattr(make.func, name)]
+            if lacking and inspect.isclass(make.func):
+                raise InputError(
+                    f"{reference} has no method {lacking[0]}. A logger needs log(step, values) "
+                    "and close()."
+                )
+            specs.append(LoggerSpec(reference.name.rpartition(".")[2], make))
+        return tuple(specs)
 
     def _written(self, value: Any) -> Any:
         """`value`, or if it is a macro, what that stands for, with nothing built."""

@@ -36,6 +36,7 @@ from paxlite.optimizer.praxis import PraxisCosine, praxis_adam
 from paxlite.optimizer.rule import Optimizer
 from paxlite.optimizer.schedules import WarmupCosine, WarmupStableDecay
 from paxlite.policy import CheckpointPolicy, PolicySpec
+from paxlite.run.wandb_logger import WandbLogger
 from paxlite.stages.pipelining import Pipelining
 
 _OURS: tuple[Any, ...] = (
@@ -44,7 +45,7 @@ _OURS: tuple[Any, ...] = (
     *(BlockwiseAttention, CudnnAttention, MosaicGpuAttention, PlatformAttention, SplashAttention),
     *(LinearScaling, OffsetRMSNorm, YarnScaling),
     *(LearnedPositions, PolicySpec, RandomTokens, RotaryScaling, WarmupCosine),
-    *(WarmupStableDecay, PraxisCosine, praxis_adam, folder_split, python_library),
+    *(WarmupStableDecay, PraxisCosine, praxis_adam, folder_split, python_library, WandbLogger),
 )
 
 # What a file may import, each with the module that holds its names in the table.

@@ -4,6 +4,9 @@ import ctypes
 import os
 import platform
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # From malloc.h.
+_is_keeping = False
+
 
 def cores() -> int:
     """Those that it may run on. Under Slurm or `taskset`, they are fewer than the host's."""
@@ -14,7 +17,24 @@ def cores() -> int:
 
 def keep_freed_memory() -> None:
     """Has glibc keep large buffers, which it would unmap and fault in again for each action."""
+    global _is_keeping
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
-        for parameter, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(parameter, value)
+        _is_keeping = True
+        _set_options({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0, _ARENA_MAX: 1})
+
+
+def return_freed_memory() -> None:
+    """Undoes that as far as glibc allows. It does not raise its limit on arenas again.
+
+    Nor does it go on adapting its thresholds, so they are set to the highest that it would reach.
+    """
+    global _is_keeping
+    if _is_keeping:
+        _is_keeping = False
+        _set_options({_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536})
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _set_options(options: dict[int, int]) -> None:
+    for parameter, value in options.items():
+        ctypes.CDLL(None).mallopt(parameter, value)

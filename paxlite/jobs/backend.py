@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.extend.backend
 from jax.sharding import Mesh
 
 from paxlite.errors import InputError
@@ -19,8 +20,11 @@ from paxlite.jobs import program_cache
 logger = logging.getLogger(__name__)
 
 
-def devices_for(experiment: Experiment) -> list[Any]:
-    """All the accelerators, or where there are none, as many CPU devices as the mesh needs."""
+def devices_for(experiment: Experiment, may_restart: bool = False) -> list[Any]:
+    """All the accelerators, or where there are none, as many CPU devices as the mesh needs.
+
+    With `may_restart`, a JAX that has started with too few CPU devices is started again.
+    """
     program_cache.use(experiment.data.cache_folder / "programs")
     # Otherwise the calling thread launches a GPU's kernels, so stages in one process take turns.
     os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
@@ -33,6 +37,10 @@ def devices_for(experiment: Experiment) -> list[Any]:
         jax.config.update("jax_num_cpu_devices", wanted // cluster.size())
     devices = jax.devices()
     if devices[0].platform == "cpu":
+        if len(devices) < wanted and may_restart:
+            jax.extend.backend.clear_backends()  # The arrays that exist stay usable.
+            jax.config.update("jax_num_cpu_devices", wanted)
+            devices = jax.devices()
         if len(devices) < wanted:
             raise InputError(
                 f"the mesh needs {wanted} CPU devices, but JAX had already started with "

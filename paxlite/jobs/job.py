@@ -32,6 +32,7 @@ class Job:
     devices: Sequence[Any]
     folder: str | None = None
     checkpoint_step: int | None = None
+    called_at: float | None = None  # When a program called for it. None: it is the whole process.
 
     @functools.cached_property
     def grid(self) -> np.ndarray:

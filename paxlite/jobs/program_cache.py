@@ -4,10 +4,12 @@ JAX writes an entry in place and never writes over one. So an entry that a kill 
 short would be compiled again, with a warning, at every start. It has no public way to drop one.
 """
 
+import contextlib
 import glob
 import logging
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,11 @@ logger = logging.getLogger(__name__)
 
 _read = compilation_cache.get_executable_and_time
 _write = compilation_cache.put_executable_and_time
+_SETTINGS = (
+    "jax_compilation_cache_dir",
+    "jax_compilation_cache_max_size",
+    "jax_persistent_cache_min_compile_time_secs",
+)
 
 
 def use(folder: Path) -> None:
@@ -41,6 +48,23 @@ def use(folder: Path) -> None:
         healer = _Healer()
         compilation_cache.get_executable_and_time = healer.read
         compilation_cache.put_executable_and_time = healer.write
+
+
+@contextlib.contextmanager
+def restored() -> Iterator[None]:
+    """Undoes `use` at the end, so that the next run can have another folder."""
+    settings = {name: jax.config.values[name] for name in _SETTINGS}
+    read = compilation_cache.get_executable_and_time
+    write = compilation_cache.put_executable_and_time
+    compilation_cache.reset_cache()  # JAX goes by the settings that it found at its first use.
+    try:
+        yield
+    finally:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        compilation_cache.get_executable_and_time = read
+        compilation_cache.put_executable_and_time = write
+        compilation_cache.reset_cache()
 
 
 class _Healer:

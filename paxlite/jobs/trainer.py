@@ -12,8 +12,9 @@ from paxlite.data.batch import Batch
 from paxlite.hardware import accelerators, cluster
 from paxlite.jobs import evaluation, preflight, weights
 from paxlite.jobs.job import Job
-from paxlite.run import display
+from paxlite.run import display, wandb_logger
 from paxlite.run.clock import Clock
+from paxlite.run.loggers import Loggers
 from paxlite.run.metrics import Metrics, NoMetrics, Row
 from paxlite.run.monitor import Monitor
 from paxlite.run.profiler import Profiler
@@ -31,6 +32,7 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, self.training = job, job.experiment.training
         self.training.check_can_finish()
+        wandb_logger.check_installed(self.training.loggers)
         self.rows = job.training_rows()
         evaluates = job.experiment.data.eval_files and self.training.eval_interval_steps
         self.held_out = job.held_out_sets() if evaluates else None
@@ -38,12 +40,13 @@ class Trainer:
         self.saved_step = 0
         self.state: State = {}
 
-        self.clock = Clock()
+        self.clock = Clock(job.called_at)
         self.monitor = Monitor(self.training, _ideal_seconds(job), self._report)
-        self.stop = StopRequests(self.training.max_run_seconds)
+        self.stop = StopRequests(self.training.max_run_seconds, job.called_at)
         self.watchdog = Watchdog(self.training.step_timeout_seconds)
         self.metrics: Metrics | NoMetrics = NoMetrics()
         self.folder = RunFolder(job.folder)
+        self.loggers = Loggers(self.training, self.folder.path, job.config)
         self.profiler = Profiler(
             self.training.profile_steps, self.folder.path, self.stop.on_failure
         )
@@ -54,6 +57,8 @@ class Trainer:
     def run(self) -> int:
         """Trains until the last step or a request to stop. Returns the exit status."""
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.loggers.close)  # Last of all, when everything else is safe.
+            cleanup.callback(self._free_devices)
             cleanup.enter_context(self.folder.locked())
             resumed = self._resume()
             cleanup.enter_context(self.stop)
@@ -78,6 +83,7 @@ class Trainer:
                 self.stop.poll()
                 return self.stop.exit_status()
             cluster.on_leader(lambda: self.folder.write_config(self.job.config))
+            self.loggers.start()  # They connect while the step compiles.
             logger.info("%s", display.stages(self.job.executor, self.job.grid))
             with display.Steps(self.training.max_steps, self.step) as self.progress:
                 self._compile()
@@ -88,6 +94,10 @@ class Trainer:
             saved = "The same command resumes." if self.saved_step else "Checkpoints are off."
             logger.info("Stopped by %s after step %d. %s", cause, self.step, saved)
         return self.stop.exit_status()
+
+    def _free_devices(self) -> None:
+        """A notebook keeps the traceback of an error, and with it this object."""
+        self.state = {}
 
     def _open_metrics(self) -> None:
         self.metrics = Metrics(self.folder, self.step, self.clock)
@@ -148,7 +158,11 @@ class Trainer:
         is_due = self._is_due(self.training.summary_interval_steps, row["step"])
         if is_due or row["step"] == 1 or "skipped" in row:
             with self.stop.on_failure():
-                self.metrics.write(row)
+                self._record(row)
+
+    def _record(self, row: Row) -> None:
+        self.loggers.log(row)
+        self.metrics.write(row)
 
     def _evaluate_if_due(self) -> None:
         def interrupted() -> bool:
@@ -162,7 +176,7 @@ class Trainer:
                 scores = evaluation.score(self.job, evaluated, self.held_out, interrupted)
                 if scores:
                     logger.info("step %d  %s", self.step, scores)
-                    self.metrics.write({"step": self.step} | scores.as_metrics())
+                    self._record({"step": self.step} | scores.as_metrics())
 
     def _save(self) -> None:
         self.monitor.catch_up()

@@ -25,10 +25,10 @@ class Attempt(NamedTuple):
 
 
 class Clock:
-    def __init__(self) -> None:
+    def __init__(self, called_at: float | None) -> None:
         self.first_step = self.last_step = 0
         self._name = f"{time.time_ns()}.json"
-        self._started = self._since = psutil.Process().create_time()
+        self._started = self._since = called_at or psutil.Process().create_time()
         self._activity, self._seconds = ACTIVITIES[0], dict.fromkeys(ACTIVITIES, 0.0)
 
     def turn_to(self, activity: str) -> None:

@@ -1,6 +1,7 @@
 """The signals that ask a process to end, and leave it time to save."""
 
 import signal
+import threading
 
 # A closed terminal, and the warnings that Slurm, LSF and a limit on CPU time send.
 _UNLESS_IGNORED = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
@@ -13,3 +14,13 @@ def polite() -> list[signal.Signals]:
     """
     heeded = [number for number in _UNLESS_IGNORED if signal.getsignal(number) != signal.SIG_IGN]
     return [signal.SIGTERM, signal.SIGINT, *heeded]
+
+
+def takeable() -> list[signal.Signals]:
+    """Those that this thread can handle, and then give back.
+
+    Only the main thread can set a handler, and Python cannot put back one that C code has set.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    return [number for number in polite() if signal.getsignal(number) is not None]

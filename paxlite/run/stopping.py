@@ -21,8 +21,10 @@ TIME_LIMIT = "MAX_RUN_SECONDS"
 class StopRequests:
     """Turns signals, the time limit and failures into a request that every process sees at once."""
 
-    def __init__(self, max_run_seconds: float | None) -> None:
-        age = time.time() - psutil.Process().create_time()
+    def __init__(self, max_run_seconds: float | None, called_at: float | None = None) -> None:
+        """`called_at` is the start of a run that is only a part of its process."""
+        age = time.time() - (called_at or psutil.Process().create_time())
+        self._owns_process = called_at is None
         self._deadline = max_run_seconds and time.monotonic() - age + max_run_seconds
         self._signal: signal.Signals | None = None
         self._own_failure: str | None = None
@@ -31,7 +33,7 @@ class StopRequests:
         self.failure: StorageError | None = None
 
     def __enter__(self) -> "StopRequests":
-        self._before = {number: signal.signal(number, self._note) for number in signals.polite()}
+        self._before = {number: signal.signal(number, self._note) for number in signals.takeable()}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -71,7 +73,9 @@ class StopRequests:
 
     def _note(self, number: int, frame: Any) -> None:
         if number == signal.SIGINT and self._signal == signal.SIGINT:
-            os._exit(128 + number)
+            if self._owns_process:
+                os._exit(128 + number)
+            raise KeyboardInterrupt
         self._signal = signal.Signals(number)
         if number == signal.SIGINT:
             with contextlib.suppress(OSError):  # The same Ctrl-C has ended `tee`.
