@@ -42,9 +42,9 @@ def passes(gpu: str, kernel: str, length: int, more: list[str]) -> dict[str, Pas
         experiment, request.machine, Topology.parse(topology), request.devices
     ).executables()
     return {
-        program.kind: Pass.of(executable)
+        program.name: Pass.of(executable)
         for program, executable in found.items()
-        if program.owner.startswith("layers") and program.kind in ("forward", "backward")
+        if program.owner.startswith("layers") and program.name in ("forward", "backward")
     }
 
 

@@ -31,7 +31,7 @@ def dispatch() -> None:
         bindings = [f"{name} = {value}" for name, value in macros.items()]
         experiment = config.load([], [*bindings, "MAX_SEQ_LEN = 8"]).experiment
         grid = np.array(jax.devices()[:stages]).reshape(-1, 1, 1, 1)
-        executor = Executor(experiment.model, experiment.pipelining, grid)
+        executor = Executor(experiment.trainee, experiment.pipelining, grid)
         step = TrainStep(executor, experiment.optimizer, seed=0)
         step.compile(microbatches, with_init=True)
         weights, inputs = weights_of(step.init()), executor.place(Batch.blank(microbatches, 8))
@@ -53,7 +53,7 @@ def schedules() -> None:
         started = time.perf_counter()
         loaded = config.load([], [*sizes, f"PIPELINE_SCHEDULE = '{name}'"])
         loaded.check()
-        Executor(loaded.experiment.model, loaded.experiment.pipelining, grid)
+        Executor(loaded.experiment.trainee, loaded.experiment.pipelining, grid)
         print(f"| `'{name}'` | {time.perf_counter() - started:.1f} |", flush=True)
 
 

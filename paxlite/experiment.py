@@ -15,6 +15,7 @@ from paxlite.optimizer.rule import Optimizer
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages.layout import Layout
 from paxlite.stages.pipelining import Pipelining
+from paxlite.stages.trainee import Trainee
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +92,18 @@ class Experiment:
     checkpointing: Checkpointing
     compiler_options: Options = dataclasses.field(default_factory=dict)
 
-    @property
+    @functools.cached_property
+    def trainee(self) -> Trainee:
+        return Trainee.of(self.model, self.optimizer)
+
+    @functools.cached_property
     def layout(self) -> Layout:
-        return self.pipelining.layout(self.model)
+        return self.pipelining.layout(self.trainee)
+
+    def with_pipelining(self, pipelining: Pipelining) -> "Experiment":
+        other = dataclasses.replace(self, pipelining=pipelining)
+        object.__setattr__(other, "trainee", self.trainee)  # Which spares matching every path.
+        return other
 
     def mesh_shape(self, device_count: int | None = None) -> MeshShape:
         return self.mesh.resolve(self.pipelining.num_stages, device_count)

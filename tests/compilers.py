@@ -97,7 +97,7 @@ def a_step(topology, devices, seed):
     assert is_fused == (experiment.model.dtype == jnp.bfloat16) or not topology.gpus
     compilation = compiler.compiled(experiment, machine, topology, devices[: shape.total.size])
     for program, executable in compilation.executables().items():
-        if program.kind == "forward" and program.owner.startswith("layers"):
+        if program.name == "forward" and program.owner.startswith("layers"):
             on_host = executable.memory_analysis().host_output_size_in_bytes
             assert bool(on_host) == offloads(experiment.layout.policy_on(program.stage))
             assert bool(KERNEL_CALL.search(executable.as_text())) == is_fused

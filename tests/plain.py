@@ -1,5 +1,6 @@
 """The plain computations that the clever ones are tested against, and a small model to run."""
 
+import collections
 import functools
 import json
 import types
@@ -9,10 +10,12 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import traverse_util
 
 from paxlite import CheckpointPolicy, config, jaxprs
 from paxlite.data.batch import Batch
 from paxlite.hardware import mesh
+from paxlite.layers.contract import ModelCall
 from paxlite.stages import units
 from paxlite.stages.executor import Executor
 from paxlite.stages.train_step import TrainStep
@@ -62,7 +65,7 @@ def experiment(*files, **macros):
 def train_step(experiment):
     shape = experiment.mesh_shape()
     grid = mesh.arrange(shape, jax.devices()[: shape.total.size])
-    executor = Executor(experiment.model, experiment.pipelining, grid)
+    executor = Executor(experiment.trainee, experiment.pipelining, grid)
     return TrainStep(executor, experiment.optimizer, experiment.training.seed)
 
 
@@ -92,16 +95,21 @@ def _parts(model):
     def init_ends(key):
         return nn.meta.unbox({"embedding": model.init_embedding(key), "head": model.init_head(key)})
 
-    def layer(weights, x, batch, key, index):
-        call = model.call(batch, key=key)
+    def init_layer(block, key, index):
+        return nn.meta.unbox(block.init(model.layers_key(key), index))
+
+    def layer(block, weights, x, batch, key, index):
+        """With what it sows."""
+        call = ModelCall.of(batch, key=key).skip(index)
         rngs = {name: jax.random.fold_in(key, index) for name, key in call.rngs.items()}
-        return model.block.apply({"params": weights}, x, **call.kwargs, rngs=rngs)
+        given = call.keywords(block.module) | {"rngs": rngs, "mutable": ["losses", "metrics"]}
+        return block.module.apply({"params": weights}, x, **given)
 
     return types.SimpleNamespace(
         init_ends=jax.jit(init_ends),
-        init_layer=jax.jit(lambda key, index: nn.meta.unbox(model.init_layer(key, index))),
+        init_layer=jax.jit(init_layer, static_argnums=0),
         embed=jax.jit(model.embed),
-        layer=jax.jit(layer),
+        layer=jax.jit(layer, static_argnums=0),
         logits=jax.jit(model.logits),
     )
 
@@ -109,37 +117,43 @@ def _parts(model):
 def init(model, seed=0):
     """The weights, with the layers as a list."""
     parts, key = _parts(model), jax.random.key(seed)
-    layers = [parts.init_layer(key, index) for index in range(model.num_layers)]
+    layers = [parts.init_layer(model.traced_at(i), key, i) for i in range(model.num_layers)]
     return jax.device_get(parts.init_ends(key) | {"layers": layers})
 
 
 def placed(executor):
     """`init`'s weights on the executor's devices. That spares compiling each stage's `init`."""
-    weights, by_unit = init(executor.model), {}
-    for unit in executor.units:
-        layers = [weights["layers"][index] for index in unit.layers]
-        own = jax.tree.map(lambda *w: np.stack(w), *layers) if layers else weights[unit.name]
-        by_unit[unit.name] = jax.device_put(own, units.shardings(unit.stored))
-    return by_unit
+    weights, by_bank = init(executor.model), {}
+    for bank in executor.banks:
+        layers = [weights["layers"][index] for index in bank.layers]
+        own = jax.tree.map(lambda *w: np.stack(w), *layers) if layers else weights[bank.name]
+        by_bank[bank.name] = jax.device_put(own, units.shardings(bank.stored))
+    return by_bank
 
 
-def as_list(executor, by_unit):
+def as_list(executor, by_bank):
     """The executor's weights or gradients, laid out as `init` gives them."""
-    by_unit, layers = jax.device_get(by_unit), {}
-    for unit in executor.units:
-        for row, layer in enumerate(unit.layers):
-            layers[layer] = jax.tree.map(lambda a, row=row: a[row], by_unit[unit.name])
-    ends = {name: by_unit[name] for name in ("embedding", "head")}
+    by_bank, layers = jax.device_get(by_bank), {}
+    for bank in executor.banks:
+        for row, layer in enumerate(bank.layers):
+            layers[layer] = jax.tree.map(lambda a, row=row: a[row], by_bank[bank.name])
+    ends = {name: by_bank[name] for name in ("embedding", "head")}
     return ends | {"layers": [layers[i] for i in range(executor.model.num_layers)]}
 
 
-def logits(model, weights, batch, key=None):
-    """From a loop over the layers."""
-    parts = _parts(model)
+def logits_and_sown(model, weights, batch, key=None):
+    """From a loop over the layers. What they sow is listed by its name in the log."""
+    parts, sown = _parts(model), collections.defaultdict(list)
     x = parts.embed(weights["embedding"], batch)
     for index, layer in enumerate(weights["layers"]):
-        x = parts.layer(layer, x, batch, key, index)
-    return parts.logits({"table": weights["embedding"]["table"]} | weights["head"], x)
+        x, written = parts.layer(model.traced_at(index), layer, x, batch, key, index)
+        for path, values in traverse_util.flatten_dict(written).items():
+            sown[f"{path[0]}/{path[-1]}"] += values
+    return parts.logits({"table": weights["embedding"]["table"]} | weights["head"], x), sown
+
+
+def logits(model, weights, batch, key=None):
+    return logits_and_sown(model, weights, batch, key)[0]
 
 
 def loss(model, weights, batch, key=None):
@@ -153,8 +167,27 @@ def _mean_loss(every, batch):
     return (losses * batch.counted).sum() / batch.counted.sum()
 
 
+def minimised(model, weights, batch, key=None):
+    """The loss with all that is added to it; and each figure by its name in the log."""
+    every, sown = logits_and_sown(model, weights, batch, key)
+    figures, is_real = {"loss": _mean_loss(every, batch)}, batch.segment_ids > 0
+    if model.z_loss:
+        squares = jax.nn.logsumexp(every, axis=-1) ** 2
+        figures["losses/z"] = model.z_loss * squares.mean(where=batch.counted)
+    for name, values in sown.items():
+        total = sum((value * is_real).sum() / is_real.sum() for value in values)
+        figures[name] = total / len(values) if name.startswith("metrics/") else total
+    return sum(value for name, value in figures.items() if name.startswith("loss")), figures
+
+
+def figures_and_gradients(model, weights, batch, key=None):
+    gradients, figures = jax.grad(minimised, argnums=1, has_aux=True)(model, weights, batch, key)
+    return figures, gradients
+
+
 def loss_and_gradients(model, weights, batch, key=None):
-    return jax.value_and_grad(loss, argnums=1)(model, weights, batch, key)
+    figures, gradients = figures_and_gradients(model, weights, batch, key)
+    return figures["loss"], gradients
 
 
 def train(experiment, batches, rule=None):
@@ -185,7 +218,7 @@ def train_in_stages(experiment, batches):
     state = step.init(placed(step.executor))
     for steps_taken, batch in enumerate(batches):
         state, summary = step(state, batch, steps_taken)
-        figures.append((summary.loss, summary.grad_norm))
+        figures.append((summary["loss"], summary["grad_norm"]))
     return np.array(figures), as_list(step.executor, {n: s.weights for n, s in state.items()})
 
 

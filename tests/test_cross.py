@@ -135,9 +135,9 @@ def test_a_random_run_agrees_with_plain_jax(seed):
     model, step = experiment.model, plain.train_step(experiment)
     batch = plain.random_batch(seed, rows=macros["BATCH_SIZE"])
     state, inputs = step.init(plain.placed(step.executor)), step.executor.place(batch)
-    sums, tally = step.executor.gradients(weights_of(state), inputs)
-    weights, gradients = (plain.as_list(step.executor, x) for x in (weights_of(state), sums))
-    state, summary = step.update(state, sums, tally, inputs)
+    by_bank, sums = step.executor.gradients(weights_of(state), inputs)
+    weights, gradients = (plain.as_list(step.executor, x) for x in (weights_of(state), by_bank))
+    state, summary = step.update(state, by_bank, sums, inputs)
 
     loss, expected = plain_loss_and_gradient(model, weights, batch)
     norm, tolerance = np.linalg.norm(expected), 1e-4
@@ -147,8 +147,8 @@ def test_a_random_run_agrees_with_plain_jax(seed):
         rounding = plain_loss_and_gradient(precise, weights, batch)[1] - expected
         tolerance = np.clip(np.linalg.norm(rounding) / norm, 0.05, 0.1)
     assert np.linalg.norm(flat(gradients) / batch.counted.sum() - expected) < tolerance * norm
-    np.testing.assert_allclose(summary.grad_norm, norm, rtol=tolerance)
-    np.testing.assert_allclose(summary.loss, loss, rtol=min(tolerance, 0.01))
+    np.testing.assert_allclose(summary["grad_norm"], norm, rtol=tolerance)
+    np.testing.assert_allclose(summary["loss"], loss, rtol=min(tolerance, 0.01))
 
     # Adam's first moment is now a tenth of the clipped gradient, wherever the state lies.
     moments = {name: optax.tree.get(unit.optimizer, "mu") for name, unit in state.items()}

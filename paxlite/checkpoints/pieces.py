@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import make_single_device_sharding
 
 from paxlite.stages.train_step import State, UnitState
-from paxlite.stages.units import Shapes, Unit
+from paxlite.stages.units import Bank, Shapes
 
 Path = tuple[str, ...]  # Such as ("weights", "layers", "3", "attention", "query", "kernel").
 Index = tuple[slice, ...]
@@ -47,11 +47,11 @@ class _Leaf:
     shape: tuple[int, ...]  # Of each stored array.
 
     @classmethod
-    def of(cls, unit: Unit, key_path: Sequence[Any], shape: tuple[int, ...]) -> "_Leaf":
+    def of(cls, bank: Bank, key_path: Sequence[Any], shape: tuple[int, ...]) -> "_Leaf":
         group, *rest = (jax.tree_util.keystr((key,), simple=True) for key in key_path)
-        owners: list[Path] = [("layers", str(layer)) for layer in unit.layers]
-        paths = [(group, *owner, *rest) for owner in owners or [(unit.name,)]]
-        return cls(paths, bool(unit.layers), shape[1:] if unit.layers else shape)
+        owners: list[Path] = [("layers", str(layer)) for layer in bank.layers]
+        paths = [(group, *owner, *rest) for owner in owners or [(bank.name,)]]
+        return cls(paths, bool(bank.layers), shape[1:] if bank.layers else shape)
 
     def pieces(self, index: Index, shard: np.ndarray) -> Iterator[Piece]:
         """Views of `shard`, which lies at `index` of the array on the devices."""
@@ -66,21 +66,21 @@ def name_of(path: Path) -> str:
     return ".".join(path)
 
 
-def stored_arrays(units: Sequence[Unit], shapes: Mapping[str, UnitState]) -> dict[Path, Share]:
+def stored_arrays(banks: Sequence[Bank], shapes: Mapping[str, UnitState]) -> dict[Path, Share]:
     """Every stored array of a state with these shapes, with no pieces yet."""
     shares: dict[Path, Share] = {}
-    for unit in units:
-        for key_path, shape in jax.tree.leaves_with_path(shapes[unit.name]):
+    for bank in banks:
+        for key_path, shape in jax.tree.leaves_with_path(shapes[bank.name]):
             shape = _as_numbers(shape)
-            leaf = _Leaf.of(unit, key_path, shape.shape)
+            leaf = _Leaf.of(bank, key_path, shape.shape)
             shares |= {path: Share(leaf.shape, shape.dtype) for path in leaf.paths if shape.size}
     return shares
 
 
-def copy_to_host(units: Sequence[Unit], state: State) -> dict[Path, Share]:
+def copy_to_host(banks: Sequence[Bank], state: State) -> dict[Path, Share]:
     """This process's share of `state`. Of a shard that is replicated, one process has it."""
-    shares, shards = stored_arrays(units, state), []
-    for leaf, array, replica in _dealt_out(units, state):
+    shares, shards = stored_arrays(banks, state), []
+    for leaf, array, replica in _dealt_out(banks, state):
         shards += [(leaf, s) for s in array.addressable_shards if s.replica_id == replica]
     for _, shard in shards:
         shard.data.copy_to_host_async()
@@ -93,17 +93,17 @@ def copy_to_host(units: Sequence[Unit], state: State) -> dict[Path, Share]:
     return shares
 
 
-def _dealt_out(units: Sequence[Unit], state: State) -> Iterator[tuple[_Leaf, jax.Array, int]]:
+def _dealt_out(banks: Sequence[Bank], state: State) -> Iterator[tuple[_Leaf, jax.Array, int]]:
     """Each array, with which of its copies is to be written. Every process deals the same way.
 
     The largest go first, each to the replica that has least to write so far.
     """
     arrays = []
-    for unit in units:
-        for key_path, array in jax.tree.leaves_with_path(state[unit.name]):
+    for bank in banks:
+        for key_path, array in jax.tree.leaves_with_path(state[bank.name]):
             array = jax.random.key_data(array) if _is_key(array) else array
             if array.size:
-                arrays.append((unit.stage, _Leaf.of(unit, key_path, array.shape), array))
+                arrays.append((bank.stage, _Leaf.of(bank, key_path, array.shape), array))
     loads: dict[tuple[int, int], list[int]] = {}  # By the stage and the count of copies.
     for stage, leaf, array in sorted(arrays, key=lambda entry: -entry[2].nbytes):
         distinct = array.size // math.prod(array.sharding.shard_shape(array.shape))
@@ -117,12 +117,12 @@ def _dealt_out(units: Sequence[Unit], state: State) -> Iterator[tuple[_Leaf, jax
 Fill = Callable[[list[Piece], int], None]  # Fills pieces that this many local devices will hold.
 
 
-def copy_to_devices(units: Sequence[Unit], shapes: Mapping[str, UnitState], fill: Fill) -> State:
+def copy_to_devices(banks: Sequence[Bank], shapes: Mapping[str, UnitState], fill: Fill) -> State:
     """A state with these shapes. The host holds one shard of one array at a time."""
 
-    def load(unit: Unit, key_path: Sequence[Any], wanted: Shapes) -> jax.Array:
+    def load(bank: Bank, key_path: Sequence[Any], wanted: Shapes) -> jax.Array:
         shape = _as_numbers(wanted)
-        leaf, holders = _Leaf.of(unit, key_path, shape.shape), _holders(shape)
+        leaf, holders = _Leaf.of(bank, key_path, shape.shape), _holders(shape)
         shards, memory = [], shape.sharding.memory_kind
         for index, devices in holders:
             on_host = np.empty(shape.sharding.shard_shape(shape.shape), shape.dtype)
@@ -136,8 +136,8 @@ def copy_to_devices(units: Sequence[Unit], shapes: Mapping[str, UnitState], fill
         return jax.random.wrap_key_data(array) if _is_key(wanted) else array
 
     return {
-        unit.name: jax.tree.map_with_path(lambda *leaf, u=unit: load(u, *leaf), shapes[unit.name])
-        for unit in units
+        bank.name: jax.tree.map_with_path(lambda *leaf, b=bank: load(b, *leaf), shapes[bank.name])
+        for bank in banks
     }
 
 

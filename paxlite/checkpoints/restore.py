@@ -136,7 +136,7 @@ class Restorer:
 
     def taken(self, fill: pieces.Fill) -> State:
         to_devices = functools.partial(
-            pieces.copy_to_devices, self.train_step.executor.units, self.shapes
+            pieces.copy_to_devices, self.train_step.executor.banks, self.shapes
         )
         return jax.block_until_ready(cluster.together(lambda: (self.take or to_devices)(fill)))
 
@@ -147,7 +147,7 @@ class Restorer:
         stored = {name: f"{a['dtype']}{a['shape']}" for name, a in manifest.arrays.items()}
         wanted = {
             pieces.name_of(where): f"{share.dtype.name}{list(share.shape)}"
-            for where, share in pieces.stored_arrays(executor.units, shapes).items()
+            for where, share in pieces.stored_arrays(executor.banks, shapes).items()
         }
         misfits = identity.changes(stored, wanted, absent="none")
         weights = [line for line in misfits if line.startswith("weights.")]

@@ -21,7 +21,7 @@ from paxlite.errors import StorageError
 from paxlite.experiment import Checkpointing
 from paxlite.hardware import cluster
 from paxlite.stages.train_step import State
-from paxlite.stages.units import Unit
+from paxlite.stages.units import Bank
 from paxlite.storage import paths
 
 logger = logging.getLogger(__name__)
@@ -76,13 +76,13 @@ class Store:
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
-    def save(self, units: Sequence[Unit], state: State, manifest: Manifest) -> int:
+    def save(self, banks: Sequence[Bank], state: State, manifest: Manifest) -> int:
         """Copies `state` off the devices, and writes it in the background. Returns its bytes here.
 
         It first waits for the save before it, so the host never holds two copies.
         """
         self.wait()
-        shares = pieces.copy_to_host(units, state)
+        shares = pieces.copy_to_host(banks, state)
         size = sum(piece.data.nbytes for share in shares.values() for piece in share.pieces)
         self._saving = self._thread.submit(self._write, shares, manifest)
         return size

@@ -2,48 +2,61 @@
 
 import logging
 
-import flax.linen as nn
-
 from paxlite.config import optimizer_check, sharding_check
 from paxlite.errors import INT32_MAX, InputError, blamed_on_input
 from paxlite.experiment import Experiment
 from paxlite.hardware import accelerators
 from paxlite.hardware.mesh import Shape
 from paxlite.layers import Attention, FeedForward, remat
-from paxlite.layers.language_model import shapes_of
+from paxlite.layers.loss import Z_LOSS
+from paxlite.layers.traced import TracedBlock
+from paxlite.stages import trainee
 from paxlite.stages.pipelining import work_of
 
 logger = logging.getLogger(__name__)
 
 _MESH = ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE")
+_BLOCKS = ("BLOCK", "FIRST_BLOCKS")
 
 
 def check_model(experiment: Experiment) -> None:
-    """Traces the block and the optimizer, which may be the user's own code."""
-    model, block = experiment.model, type(experiment.model.block).__name__
-    with blamed_on_input(f"tracing {block}", "BLOCK"):
-        known_names = model.checkpoint_names(training=True)
-    if experiment.data.eval_files:
-        with blamed_on_input(f"tracing {block} for evaluation, with deterministic=True", "BLOCK"):
-            model.checkpoint_names(training=False)
-    with blamed_on_input(f"tracing {block}'s gradient", "BLOCK"):
-        policies = [chunk.policy for chunk in experiment.layout.chunks]
-    remat.check_names(policies, block, lambda: known_names)
+    """Traces the blocks and the optimizer, which may be the user's own code."""
+    model = experiment.model
+    for block in model.distinct_blocks:
+        _check_block(block, experiment)
     with blamed_on_input("tracing the embedding and the head", "NORM"):
-        embedding, head = shapes_of(model.init_embedding), shapes_of(model.init_head)
+        shapes = trainee.owners(model)
+    optimizer_check.check(experiment.optimizer, shapes)
 
-    sharding_check.check_axis_counts(model.layer_shapes)
-    embedding, layer, head = nn.meta.unbox((embedding, model.layer_shapes, head))
-    layers = {f"layers/{index}": layer for index in range(model.num_layers)}
-    optimizer_check.check(experiment.optimizer, {"embedding": embedding, **layers, "head": head})
+    blocks = " or ".join(dict.fromkeys(block.name for block in model.distinct_blocks))
+    with blamed_on_input(f"tracing {blocks}'s gradient", *_BLOCKS):
+        policies = [chunk.policy for chunk in experiment.layout.chunks]
+    remat.check_names(policies, blocks, lambda: model.checkpoint_names(training=True))
     _check_offload(experiment)
 
 
-def _check_offload(experiment: Experiment) -> None:
-    offload, settings = experiment.optimizer.offload, experiment.pipelining
-    if isinstance(offload, tuple) and (len(offload) != settings.num_stages or settings.one_program):
+def _check_block(block: TracedBlock, experiment: Experiment) -> None:
+    with blamed_on_input(f"tracing {block.name}", *_BLOCKS):
+        sown = block.sown_names
+        block.checkpoint_names(training=True)
+    if experiment.data.eval_files:
+        doing = f"tracing {block.name} for evaluation, with deterministic=True"
+        with blamed_on_input(doing, *_BLOCKS):
+            block.checkpoint_names(training=False)
+    sharding_check.check_axis_counts(block.shapes)
+    if experiment.model.z_loss and Z_LOSS in sown:
         raise InputError(
-            f"OFFLOAD_OPTIMIZER is {list(offload)}, with NUM_STAGES {settings.num_stages}. Give "
+            f"{block.name} sows {Z_LOSS}, which is also the name of the loss that Z_LOSS adds. "
+            "Sow it by another name.",
+            *("Z_LOSS", *_BLOCKS),
+        )
+
+
+def _check_offload(experiment: Experiment) -> None:
+    offload, layout = experiment.optimizer.offload, experiment.layout
+    if isinstance(offload, tuple) and not len(offload) == len(layout.meshes) == layout.num_stages:
+        raise InputError(
+            f"OFFLOAD_OPTIMIZER is {list(offload)}, with NUM_STAGES {layout.num_stages}. Give "
             "True or False, or under any schedule but 'spmd', one of them for each stage.",
             "OFFLOAD_OPTIMIZER",
         )
@@ -67,7 +80,7 @@ def check_mesh(experiment: Experiment, device_count: int | None) -> None:
 
 def _check_slice(experiment: Experiment, ici: Shape) -> None:
     is_v5e = accelerators.same_kind("TPU v5e", experiment.mesh.device_kind or "")
-    if is_v5e and ici.size > 16 and ici.stage > 1 and not experiment.pipelining.one_program:
+    if is_v5e and ici.size > 16 and ici.stage > 1 and len(experiment.layout.meshes) > 1:
         logger.warning(
             "The TPU compiler cannot divide a v5e slice of %d chips among stages. Give each stage "
             "a slice, with DCN_MESH_SHAPE = {'stage': %d}, or use PIPELINE_SCHEDULE 'spmd'.",
@@ -78,7 +91,7 @@ def _check_slice(experiment: Experiment, ici: Shape) -> None:
 def _check_schedule(experiment: Experiment) -> None:
     layout = experiment.layout
     if not experiment.pipelining.goes_by_cost:  # Those are right by construction, and take a while.
-        experiment.pipelining.actions(layout, work_of(layout, experiment.model))
+        experiment.pipelining.actions(layout, work_of(layout, experiment.trainee))
     stages, microbatches = experiment.pipelining.num_stages, experiment.pipelining.num_microbatches
     busy = microbatches * len(layout.chunks) / stages
     if (idle := (stages - 1) / (stages - 1 + busy)) >= 0.5:

@@ -12,8 +12,6 @@ from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.hardware import sharding
 from paxlite.hardware.mesh import Shape
-from paxlite.layers.embedding import TABLE
-from paxlite.layers.language_model import shapes_of
 
 
 class _Weight(NamedTuple):
@@ -60,14 +58,14 @@ def check(experiment: Experiment, mesh: Shape) -> None:
 
 def _stages(experiment: Experiment, mesh: Shape) -> dict[int, list[_Weight]]:
     model, layout = experiment.model, experiment.layout
-    embedding = shapes_of(model.init_embedding)
-    # A borrowed table takes room too.
-    head = {TABLE: embedding[TABLE]} | shapes_of(model.init_head)
+    embedding, head = model.embedding_shapes, model.head_trace.shapes  # With a borrowed table.
     stages: dict[int, list[_Weight]] = collections.defaultdict(list)
     stages[layout.chunks[0].stage] += _weights("embedding", embedding, 1, mesh)
     stages[layout.chunks[-1].stage] += _weights("head", head, 1, mesh)
     for stage in range(layout.num_stages):
-        stages[stage] += _weights("layers", model.layer_shapes, len(layout.layers_on(stage)), mesh)
+        blocks = collections.Counter(map(model.traced_at, layout.layers_on(stage)))
+        for block, count in blocks.items():
+            stages[stage] += _weights("layers", block.shapes, count, mesh)
     return stages
 
 

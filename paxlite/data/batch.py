@@ -15,6 +15,11 @@ class Batch(NamedTuple):
     positions: Any  # From 0 in each segment.
 
     @property
+    def real_positions(self) -> Any:
+        """How many are not padding."""
+        return (self.segment_ids > 0).sum()
+
+    @property
     def prompt_tokens(self) -> Any:
         """How many targets go on with their document, but do not count."""
         own, following = self.segment_ids[..., :-1], self.segment_ids[..., 1:]

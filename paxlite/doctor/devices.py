@@ -16,7 +16,7 @@ from paxlite.layers import remat
 from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages import links
-from paxlite.stages.runtime import Program
+from paxlite.stages.runtime import Program, Role
 
 _PLAIN_LENGTH = 384  # Three of the blockwise kernel's tiles. The plain formula is quadratic.
 
@@ -42,7 +42,9 @@ def collectives(job: Job) -> str:
 
         numbers = np.arange(mesh.size, dtype=np.int32).reshape(mesh.devices.shape)
         x = executor.runtime.from_host(numbers, stage, spread)
-        program = Program(sums, "doctor", stage, mesh, executor.compiler_options, x.sharding)
+        program = Program(
+            sums, "doctor", stage, mesh, executor.compiler_options, x.sharding, role=Role.OTHER
+        )
         for axis, found in zip(axes, executor.runtime.call(program, x), strict=True):
             expected = np.broadcast_to(numbers.sum(AXES.index(axis), keepdims=True), numbers.shape)
             if any(

@@ -18,7 +18,7 @@ from paxlite.hardware import cluster, sharding
 from paxlite.hardware.mesh import AXES
 from paxlite.jobs.job import Job
 from paxlite.layers.kernels import Kernel, Problem, with_cap
-from paxlite.stages.runtime import Program
+from paxlite.stages.runtime import Program, Role
 
 _EACH_DEVICE = PartitionSpec(AXES)  # Of the leading axis.
 _MAX_TRIES = 200
@@ -131,5 +131,7 @@ class Probes:
             return function(*args)
 
         runtime = self._job.executor.runtime
-        program = Program(probe, "doctor", 0, self._mesh, self._job.compiler_options, None)
+        program = Program(
+            probe, "doctor", 0, self._mesh, self._job.compiler_options, None, role=Role.OTHER
+        )
         return seconds(lambda: runtime.is_local(0) and runtime.call(program, *args), patience=1)

@@ -33,7 +33,7 @@ from paxlite.layers.embedding import TABLE
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.stack import Weights
 from paxlite.stages.train_step import UnitState, weights_of
-from paxlite.stages.units import EMBEDDING, HEAD
+from paxlite.stages.trainee import EMBEDDING, HEAD
 from paxlite.storage import paths
 
 
@@ -52,14 +52,14 @@ class SmallRun:
         batch = Batch.random(job.batch_size, model.max_seq_len, model.vocab_size, documents=2)
         cluster.together(lambda: step.compile(job.batch_size, with_init=True))
         state, inputs = step.init(), job.executor.place(batch, step.seed)
-        sums, tally = job.executor.gradients(weights_of(state), inputs)
-        by_unit = {name: UnitState(own, None) for name, own in sums.items()}
-        gradients = pieces.copy_to_host(job.executor.units, by_unit)
-        _, summary = step.update(state, sums, tally, inputs)
+        by_bank, sums = job.executor.gradients(weights_of(state), inputs)
+        as_state = {name: UnitState(own, None) for name, own in by_bank.items()}
+        gradients = pieces.copy_to_host(job.executor.banks, as_state)
+        _, summary = step.update(state, by_bank, sums, inputs)
 
         plain = dataclasses.replace(self.job.experiment.model, dtype=np.dtype("float32"))
         loss, expected = _plain_loss_and_gradients(plain, step.seed, batch, job.local_device)
-        errors = {"the loss": abs(float(summary.loss) / loss - 1)}
+        errors = {"the loss": abs(float(summary["loss"]) / loss - 1)}
         for path, share in gradients.items():
             wanted = expected[path]
             for piece in share.pieces:
@@ -100,12 +100,12 @@ class SmallRun:
         return f"One was written to {home} and read back.{self._room(home)}"
 
     def _save_and_restore(self, folder: epath.Path) -> None:
-        job, units = self.job, self.job.executor.units
+        job, banks = self.job, self.job.executor.banks
         state = pieces.copy_to_devices(
-            units, job.train_step.shapes, checkpoint_bench.fill_with_noise
+            banks, job.train_step.shapes, checkpoint_bench.fill_with_noise
         )
         store = Store(folder, Checkpointing(1, None, None, None), check_lock=lambda: None)
-        store.save(units, state, Manifest(1, job.config, identity.describe(job.executor.model)))
+        store.save(banks, state, Manifest(1, job.config, identity.describe(job.executor.model)))
         store.wait()
         Restorer(job.train_step, job.config).load(folder / "1")  # It checks every checksum.
 
@@ -113,9 +113,8 @@ class SmallRun:
         experiment, free = self._real.experiment, paths.free_bytes(home)
         if free is None or not experiment.checkpointing.every_n_steps:
             return ""
-        leaves = jax.tree.leaves(self.job.train_step.shapes)
-        small = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
-        size = small * experiment.model.num_parameters / self.job.experiment.model.num_parameters
+        leaves = jax.tree.leaves(self._real.train_step.shapes)
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
         figures = f"The run's own take about {size / 1e9:.3g} GB each, of {free / 1e9:.3g} GB free."
         if free < 2 * size:
             raise RunError(
@@ -163,13 +162,15 @@ def _plain_loss_and_gradients(
     """From `jax.grad` on one device, with the gradients by their paths in a checkpoint."""
 
     def init(key: jax.Array) -> Weights:
-        layers = jax.vmap(lambda index: model.init_layer(key, index))(jnp.arange(model.num_layers))
+        init_layer = functools.partial(model.traced_at(0).init, model.layers_key(key))
+        layers = jax.vmap(init_layer)(jnp.arange(model.num_layers))
         ends = {EMBEDDING: model.init_embedding(key), HEAD: model.init_head(key)}
         return nn.meta.unbox(ends | {"layers": layers})
 
     def loss(weights: Weights, batch: Batch) -> jax.Array:
         def layer(x: jax.Array, own: Weights) -> tuple[Any, None]:
-            return model.block.apply({"params": own}, x, batch.segment_ids, batch.positions), None
+            given = x, batch.segment_ids, batch.positions
+            return model.block_at(0).apply({"params": own}, *given), None
 
         x, _ = jax.lax.scan(layer, model.embed(weights[EMBEDDING], batch), weights["layers"])
         logits = model.logits({TABLE: weights[EMBEDDING][TABLE]} | weights[HEAD], x)

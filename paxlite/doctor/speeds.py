@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import statistics
 import time
@@ -18,17 +19,16 @@ from paxlite.doctor import probes
 from paxlite.hardware import accelerators, cluster
 from paxlite.jobs.job import Job
 from paxlite.layers import kernels
-from paxlite.planner.footprints import Key
+from paxlite.planner.footprints import PASSES, Key
 from paxlite.planner.measurements import Measurements, Sample
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages.executor import Step
 from paxlite.stages.programs import ACTIVATIONS, LayerPrograms
-from paxlite.stages.runtime import Program, Runtime
+from paxlite.stages.runtime import Program, Role, Runtime
 from paxlite.stages.train_step import State, weights_of
-from paxlite.stages.units import EMBEDDING, HEAD
+from paxlite.stages.trainee import EMBEDDING, HEAD
 
-_FORWARD = ("forward", "forward_and_backward")
-_BACKWARD = ("backward", "backward_input", "backward_weights")
+_BACKWARD = Role.BACKWARD, Role.WEIGHTS
 # By the run's schedule: the plainest one that has the same programs.
 _STANDS_FOR: dict[object, Any] = {
     "zero_bubble": "zero_bubble",
@@ -52,7 +52,7 @@ class Speeds:
 
         forward, backward = self._layer(seconds)
         embedding, head = self._ends(seconds)
-        updating = sum(s for (_, kind), s in seconds.items() if kind not in _FORWARD + _BACKWARD)
+        updating = sum(s for (_, role), s in seconds.items() if role not in PASSES)
         kernel_name, attention_flops = self._attention(probe)
         axis_bytes = probe.axis_bytes()
         self.measurements = Measurements(
@@ -88,7 +88,7 @@ class Speeds:
             layer_split=(layers,) * stages,
         )
         rows = self._real.batch_size // settings.num_microbatches
-        return self._real.resized(self._model.with_layers(layers * stages), pipelining, rows)
+        return self._real.resized(self._model.of_one_block(layers * stages), pipelining, rows)
 
     @functools.cached_property
     def _batch(self) -> Batch:
@@ -112,11 +112,16 @@ class Speeds:
         executor.use(stopwatch)
         probes.seconds(take_a_step, patience=8)
         executor.use(runtime)
-        own = [(*key, statistics.median(times[1:])) for key, times in stopwatch.seconds.items()]
+        own = [
+            (program.owner, program.role.name, program.name, statistics.median(times[1:]))
+            for program, times in stopwatch.seconds.items()
+        ]
+        of_each: dict[tuple[str, ...], float] = collections.defaultdict(float)
+        for *program, seconds in itertools.chain(*cluster.gather(own).values()):
+            of_each[tuple(program)] = max(of_each[tuple(program)], seconds)
         slowest: dict[Key, float] = collections.defaultdict(float)
-        for found in cluster.gather(own).values():
-            for owner, kind, seconds in found:
-                slowest[owner, kind] = max(slowest[owner, kind], seconds)
+        for (owner, role, _), seconds in of_each.items():
+            slowest[owner, Role[role]] += seconds
         return slowest, state
 
     def _layer(self, seconds: dict[Key, float]) -> tuple[Sample, Sample]:
@@ -124,22 +129,23 @@ class Speeds:
 
         'spmd' runs all its stages at each of as many ticks, so its time is as many layers' too.
         """
-        executor, model = self._job.executor, self._model
+        executor, layers = self._job.executor, self._job.executor.trainee.layers
         owners = [unit.name for unit in executor.units if unit.layers]
-        policies = [chunk.policy for chunk in executor.layout.chunks]
-        forward, backward, weights = np.mean([model.pass_flops(p) for p in policies], axis=0)
-        in_forward, in_backward = np.mean([model.attention_flops(p) for p in policies], axis=0)
+        each = [(layers[i].costs, c.policy) for c in executor.layout.chunks for i in c.layers]
+        forward, backward, weights = np.mean([costs.passes(p) for costs, p in each], axis=0)
+        in_forward, in_backward = np.mean([costs.attention(p) for costs, p in each], axis=0)
 
-        def sample(kinds: Sequence[str], flops: float, in_attention: float) -> Sample:
+        def sample(roles: Sequence[Role], flops: float, in_attention: float) -> Sample:
             return Sample(
-                _spent(seconds, owners, kinds) / executor.model.num_layers,
+                _spent(seconds, owners, roles) / len(layers),
                 product_flops=float(flops - in_attention) * self._tokens,
                 attention_flops=float(in_attention) * self._tokens,
-                values=model.layer_values * self._tokens,
+                values=statistics.fmean(kind.costs.values for kind in layers) * self._tokens,
             )
 
-        return sample(_FORWARD, forward, in_forward), sample(
-            _BACKWARD, backward + weights, in_backward
+        return (
+            sample([Role.FORWARD], forward, in_forward),
+            sample(_BACKWARD, backward + weights, in_backward),
         )
 
     def _ends(self, seconds: dict[Key, float]) -> tuple[Sample, Sample]:
@@ -147,20 +153,20 @@ class Speeds:
         model, devices = self._model, self._job.executor.meshes[0].size
         tokens = self._batch.tokens.size / devices
         rows = tokens + model.vocab_size / devices
-        embedding, head = (
-            _spent(seconds, [end], _FORWARD + _BACKWARD) for end in (EMBEDDING, HEAD)
-        )
+        embedding, head = (_spent(seconds, [end], PASSES) for end in (EMBEDDING, HEAD))
+        head_flops = self._job.executor.trainee.head_flops
         return (
             Sample(embedding, 0, 0, values=rows * model.model_dims),
-            Sample(head, 3 * model.head_flops * tokens, 0, values=model.vocab_size * tokens),
+            Sample(head, head_flops * tokens, 0, values=model.vocab_size * tokens),
         )
 
     def _attention(self, probe: probes.Probes) -> tuple[str | None, float | None]:
         """The first kernel's name and speed, with the FLOPs counted as they are for a layer."""
-        for kernel, problem in self._model.attention:
+        for kind in (kind for kind in self._job.executor.trainee.layers if kind.block.attention):
+            kernel, problem = kind.block.attention[0]
             choice = kernels.choose(kernel, problem, self._real.abstract_device)
-            flops = sum(self._model.attention_flops(CheckpointPolicy.SAVE_EVERYTHING))
-            flops *= self._tokens / len(self._model.attention)
+            flops = sum(kind.costs.attention(CheckpointPolicy.SAVE_EVERYTHING))
+            flops *= self._tokens / len(kind.block.attention)
             return choice.name, flops / probe.attention_seconds(choice.kernel, problem) or None
         return None, None
 
@@ -178,17 +184,17 @@ class Speeds:
         running = Step(executor, weights_of(state), executor.place(self._batch))
         shape = (*running.inputs[0].batch.tokens.shape[1:], self._model.model_dims)
         x = np.broadcast_to(np.ones((), self._model.dtype), shape)
-        chunks = [p for chunk in executor.chunks for p in chunk if p.unit.layers]
-        slowest = max(chunks, key=lambda programs: seconds[programs.unit.name, "forward"])
-        turns = max(1, min(8, round(0.2 / seconds[slowest.unit.name, "forward"])))
+        chunks = [next(p for p in chunk if p.unit.layers) for chunk in executor.chunks]
+        slowest = max(chunks, key=lambda programs: seconds[programs.unit.name, Role.FORWARD])
+        turns = max(1, min(8, round(0.2 / seconds[slowest.unit.name, Role.FORWARD])))
         xs = [runtime.from_host(x, stage, ACTIVATIONS) for stage in range(len(chunks))]
 
         def forwards(of: list[LayerPrograms]) -> dict[int, jax.Array]:
             results = {}
             for programs in [p for p in of if runtime.is_local(p.unit.stage)] * turns:
-                stage, weights = programs.unit.stage, running.working[programs.unit.name]
-                given = weights, xs[stage], running.inputs[stage], np.int32(0)
-                results[stage], _ = runtime.call(programs.forward, *given)
+                stage, name = programs.unit.stage, programs.unit.name
+                given = running.working[name], xs[stage], running.inputs[stage], np.int32(0)
+                results[stage], *_ = runtime.call(programs.forward, *given, running.sums[name])
                 runtime.pace(results[stage], stage)
             return results
 
@@ -203,7 +209,7 @@ class _Stopwatch(Runtime):
 
     def __init__(self, meshes: Sequence[Mesh]) -> None:
         super().__init__(meshes)
-        self.seconds: dict[Key, list[float]] = collections.defaultdict(list)
+        self.seconds: dict[Program, list[float]] = collections.defaultdict(list)
 
     def call(self, program: Program, *args: Any) -> Any:
         if not self.is_local(program.stage):
@@ -211,12 +217,12 @@ class _Stopwatch(Runtime):
         jax.block_until_ready(args)
         started = time.perf_counter()
         results = jax.block_until_ready(super().call(program, *args))
-        self.seconds[program.owner, program.kind].append(time.perf_counter() - started)
+        self.seconds[program].append(time.perf_counter() - started)
         return results
 
 
-def _spent(seconds: dict[Key, float], owners: Sequence[str], kinds: Sequence[str]) -> float:
-    return sum(seconds.get((owner, kind), 0) for owner in owners for kind in kinds)
+def _spent(seconds: dict[Key, float], owners: Sequence[str], roles: Sequence[Role]) -> float:
+    return sum(seconds.get((owner, role), 0) for owner in owners for role in roles)
 
 
 def _in_words(found: Measurements, stages: int, crowding: float) -> str:

@@ -29,7 +29,7 @@ def architecture_of(model: LanguageModel) -> Architecture:
         not norm.use_scale or (norm.reduction_axes, norm.feature_axes) != (-1, -1)
     ):
         raise _unlike("its norms lack a scale, or go over other axes than the last")
-    blocks = (_block(model.block, model),) * model.num_layers
+    blocks = tuple(_block(model.block_at(i), model) for i in range(model.num_layers))
     positions = model.positions and _stock(model.positions, "its positions", LearnedPositions)
     return Architecture(
         blocks,

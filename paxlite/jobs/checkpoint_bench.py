@@ -69,10 +69,10 @@ def run(job: Job, options: Options) -> str:
     rows: list[dict[str, Any]] = []
     cluster.together(lambda: _write_csv(options, name, rows))
 
-    units, shapes = job.executor.units, job.train_step.shapes
+    banks, shapes = job.executor.banks, job.train_step.shapes
     weights = job.experiment.model.num_parameters
     logger.info("Saving %s parameters and their optimizer's state in %s.", f"{weights:,}", folder)
-    state = pieces.copy_to_devices(units, shapes, fill_with_noise)
+    state = pieces.copy_to_devices(banks, shapes, fill_with_noise)
     only_the_last = Checkpointing(every_n_steps=1, keep=1, keep_every_n_steps=None, init_from=None)
     store = Store(folder, only_the_last, check_lock=lambda: None)
     model = identity.describe(job.experiment.model)
@@ -80,7 +80,7 @@ def run(job: Job, options: Options) -> str:
         for number in range(1, options.rounds + 1):
             cluster.gather(None)  # All start together.
             started = time.monotonic()
-            size = store.save(units, state, Manifest(number, job.config, model))
+            size = store.save(banks, state, Manifest(number, job.config, model))
             copied = time.monotonic()
             store.wait()
             saved = time.monotonic()

@@ -6,14 +6,16 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from paxlite.data.rows import Rows
 from paxlite.hardware import cluster
 from paxlite.jobs import preflight, weights
 from paxlite.jobs.job import Job
+from paxlite.layers.loss import LOSS, TOKENS
 from paxlite.run import metrics
-from paxlite.stages.executor import ByUnit
+from paxlite.stages.executor import ByBank, ByUnit
 
 
 class Score(NamedTuple):
@@ -40,7 +42,7 @@ class Scores(NamedTuple):
 
 def score(
     job: Job,
-    stored: ByUnit,
+    stored: ByBank,
     sets: Mapping[str | None, Rows],
     interrupted: Callable[[], bool] = lambda: False,
 ) -> Scores | None:
@@ -66,11 +68,16 @@ def _score_rows(
     while batch := cluster.together(lambda: next(batches, None)):
         if interrupted():
             return None
-        tally = executor.evaluate(working, executor.place(batch))
-        for shard in tally.addressable_shards:
-            own += np.asarray(shard.data).sum(axis=0) if shard.replica_id == 0 else 0
+        sums = executor.evaluate(working, executor.place(batch))
+        own += [_held_here(sums[LOSS]), _held_here(sums[TOKENS])]
     loss_sum, tokens = np.sum(list(cluster.gather(own.tolist()).values()), axis=0)
     return Score(float(loss_sum), int(tokens))
+
+
+def _held_here(by_replica: jax.Array) -> float:
+    """This process's part of a sum. Of a shard that is replicated, one process has it."""
+    shards = (shard for shard in by_replica.addressable_shards if shard.replica_id == 0)
+    return sum(float(np.sum(np.asarray(shard.data))) for shard in shards)
 
 
 def evaluate_checkpoint(job: Job) -> dict[str, Any]:

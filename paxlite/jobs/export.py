@@ -81,7 +81,7 @@ def _write_weights(job: Job, folder: Path, config: Config, dtype: str | None) ->
     """Returns their step, and the dtype that they were written in."""
     family, published = configs.read(config)
     tensors = list(family.tensors(published))
-    present = pieces.stored_arrays(job.executor.units, job.train_step.shapes)
+    present = pieces.stored_arrays(job.executor.banks, job.train_step.shapes)
     dtypes = []
 
     def write(fill: pieces.Fill, own_dtype: str) -> None:

@@ -59,8 +59,8 @@ class Job:
 
     @functools.cached_property
     def executor(self) -> Executor:
-        model, settings = self.experiment.model, self.experiment.pipelining
-        executor = Executor(model, settings, self.grid, self.compiler_options)
+        trainee, settings = self.experiment.trainee, self.experiment.pipelining
+        executor = Executor(trainee, settings, self.grid, self.compiler_options)
         backend.avoid_cached_collectives(executor.meshes)
         return executor
 
@@ -69,9 +69,13 @@ class Job:
         return TrainStep(self.executor, self.experiment.optimizer, self.experiment.training.seed)
 
     def resized(self, model: LanguageModel, pipelining: Pipelining, rows: int) -> "Job":
-        """Another model and batch on the same devices, with the same optimizer."""
-        data = dataclasses.replace(self.experiment.data, batch_size=rows, percore_batch_size=None)
-        other = dataclasses.replace(self.experiment, model=model, pipelining=pipelining, data=data)
+        """Another model and batch on the same devices, with the optimizer for every weight."""
+        real = self.experiment
+        data = dataclasses.replace(real.data, batch_size=rows, percore_batch_size=None)
+        optimizer = dataclasses.replace(real.optimizer, frozen=(), groups=())
+        other = dataclasses.replace(
+            real, model=model, pipelining=pipelining, data=data, optimizer=optimizer
+        )
         return dataclasses.replace(self, experiment=other)
 
     def training_rows(self) -> Mixture:

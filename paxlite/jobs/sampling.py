@@ -16,10 +16,11 @@ from paxlite.huggingface.from_model import unknown_kernels
 from paxlite.jobs import weights
 from paxlite.jobs.job import Job
 from paxlite.layers import Attention, DecoderBlock, stack
+from paxlite.layers.contract import ModelCall
 from paxlite.layers.embedding import TABLE
 from paxlite.layers.language_model import LanguageModel
-from paxlite.stages.executor import ByUnit
-from paxlite.stages.units import EMBEDDING, HEAD
+from paxlite.stages.executor import ByBank
+from paxlite.stages.trainee import EMBEDDING, HEAD
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Decoder:
     A block or a kernel of the user's own has no cache, so it is given the whole row each time.
     """
 
-    def __init__(self, model: LanguageModel, by_unit: ByUnit, length: int) -> None:
+    def __init__(self, model: LanguageModel, by_unit: ByBank, length: int) -> None:
         self._model, self._weights, self._length, self._seen = model, by_unit, length, 0
         block: Any = model.block
         self._cache = None
@@ -84,7 +85,7 @@ class Decoder:
         return np.asarray(logits)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-    def _step(self, by_unit: ByUnit, cache: Any, tokens_BT: Any, start: Any, last: Any) -> Any:
+    def _step(self, by_unit: ByBank, cache: Any, tokens_BT: Any, start: Any, last: Any) -> Any:
         model, positions_BT = self._model, start + jnp.arange(tokens_BT.shape[1])[None]
         batch = Batch(tokens_BT, None, None, jnp.ones_like(tokens_BT), positions_BT)
 
@@ -93,7 +94,7 @@ class Decoder:
             kernel = _CachedAttention(own[1], start)
             if cache is not None:
                 block = block.copy(attention=block.attention.copy(kernel=kernel))
-            return stack.run(block, own[0], x_BTD, model.call(batch)), kernel.cache
+            return stack.run(block, own[0], x_BTD, ModelCall.of(batch))[0], kernel.cache
 
         (layers,) = (w for name, w in by_unit.items() if name not in (EMBEDDING, HEAD))
         x_BTD, cache = jax.lax.scan(layer, model.embed(by_unit[EMBEDDING], batch), (layers, cache))

@@ -194,7 +194,7 @@ class Trainer:
             total_tokens=self.monitor.total_tokens,
         )
         with self.clock.spent_on("saving"):
-            self.store.save(self.job.executor.units, self.state, manifest)
+            self.store.save(self.job.executor.banks, self.state, manifest)
         self.saved_step = self.step
 
     def _resume(self) -> Manifest | None:
@@ -245,5 +245,5 @@ def _ideal_seconds(job: Job) -> float | None:
     """How long a step's useful FLOPs would take at the devices' peak, if that is known."""
     model, accelerator = job.experiment.model, accelerators.find(job.devices[0].device_kind)
     peak = job.experiment.training.peak_flops or (accelerator and accelerator.peak_flops)
-    flops = model.flops_per_token * model.max_seq_len * job.batch_size
+    flops = job.experiment.trainee.flops_per_token * model.max_seq_len * job.batch_size
     return flops / (peak * len(job.devices)) if peak else None

@@ -14,7 +14,7 @@ from paxlite.huggingface.from_model import architecture_of
 from paxlite.huggingface.reading import Published, is_published
 from paxlite.jobs.job import Job
 from paxlite.run.run_folder import RunFolder
-from paxlite.stages.executor import ByUnit
+from paxlite.stages.executor import ByBank
 from paxlite.stages.train_step import weights_of
 from paxlite.storage import hub
 
@@ -25,7 +25,7 @@ Take = Callable[[Fill, str], Any]  # Is given the way to read the weights, and t
 
 class Loaded(NamedTuple):
     step: int
-    weights: ByUnit  # Empty if a `Take` has had them.
+    weights: ByBank  # Empty if a `Take` has had them.
 
 
 def newest(job: Job, take: Take | None = None) -> Loaded:
@@ -44,7 +44,7 @@ def newest(job: Job, take: Take | None = None) -> Loaded:
     return Loaded(0, initial(job, take))
 
 
-def initial(job: Job, take: Take | None = None) -> ByUnit:
+def initial(job: Job, take: Take | None = None) -> ByBank:
     """Those that `INIT_FROM` names."""
     source: Any = job.experiment.checkpointing.init_from
     cluster.on_leader(lambda: hub.check_exists(source, "INIT_FROM"))

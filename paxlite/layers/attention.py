@@ -81,6 +81,13 @@ class Attention(nn.Module):
         """What it asks of its kernel."""
         return Problem(length, *self.head_shape(model_dims), dtype, self.window, self.soft_cap)
 
+    @nn.nowrap
+    def mixing_flops(self, length: int, model_dims: int) -> int:
+        """For a token, forward, with the keys that it sees and their values."""
+        heads, _, width = self.head_shape(model_dims)
+        reach = min(self.window or length, length)
+        return 2 * heads * width * reach * (2 * length - reach) // length
+
     @nn.compact
     def __call__(
         self,

@@ -15,6 +15,7 @@ class Embedding(nn.Module):
     model_dims: int
     init_std: float
     positions: nn.Module | None
+    scale: float
 
     @nn.compact
     def __call__(self, tokens_BT: jax.Array, positions_BT: jax.Array) -> jax.Array:
@@ -22,6 +23,8 @@ class Embedding(nn.Module):
         table_VD = self.param(TABLE, matrix_init(self.init_std, "vocab", "width"), shape)
         # FSDP gathers the table's width first, so that each device looks up its own rows only.
         x_BTD = constrain(table_VD, "vocab", None)[tokens_BT]
+        if self.scale != 1:
+            x_BTD *= self.scale
         if self.positions is not None:
             x_BTD = self.positions(x_BTD, positions_BT)
         return constrain(x_BTD, "outer_batch", None, None)
@@ -31,6 +34,9 @@ class Head(nn.Module):
     vocab_size: int
     init_std: float
     norm: nn.Module
+    soft_cap: float | None
+
+    product_weights = (TABLE,)
 
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
@@ -40,4 +46,6 @@ class Head(nn.Module):
         x_BTD = constrain(x_BTD, "outer_batch", None, None)
         operands = self.norm(x_BTD).astype(x_BTD.dtype), table_VD.astype(x_BTD.dtype)
         logits_BTV = product(*operands, jnp.float32, transposed=True)
+        if self.soft_cap:
+            logits_BTV = self.soft_cap * jnp.tanh(logits_BTV / self.soft_cap)
         return constrain(logits_BTV, "outer_batch", None, "vocab")

@@ -54,6 +54,8 @@ class Linear(nn.Module):
     use_bias: bool
     init_std: float
 
+    product_weights = ("kernel",)
+
     def setup(self) -> None:
         shape = (self.input_dims, self.output_dims)
         self.kernel = self.param("kernel", matrix_init(self.init_std, *self.axes), shape)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from paxlite.errors import InputError, SmallCount
-from paxlite.layers.stack import Call, Stack, Weights, depth, run, take
+from paxlite.layers import sown
+from paxlite.layers.stack import Call, Result, Stack, Weights, depth, run, take
 from paxlite.policy import Policy, one_for_each_stage
 
 
@@ -56,7 +57,7 @@ class Pipeline(Stack):
         return len(set(self.policies)) > 1
 
     @nn.nowrap
-    def run_bodies(self, weights: Weights, x: jax.Array, call: Call) -> jax.Array:
+    def run_bodies(self, weights: Weights, x: jax.Array, call: Call) -> Result:
         if self.num_microbatches < 1 or len(x) % self.num_microbatches:
             raise InputError(
                 f"Pipeline cannot cut a batch of {len(x)} into {self.num_microbatches} equal "
@@ -64,10 +65,10 @@ class Pipeline(Stack):
             )
         x_M = x.reshape(self.num_microbatches, -1, *x.shape[1:])
         if self._stages_differ:
-            y_M = self._stage_by_stage(weights, x_M, call)
+            y_M, sown_MS = self._stage_by_stage(weights, x_M, call)
         else:
-            y_M = self._all_stages_at_once(weights, x_M, call)
-        return y_M.reshape(x.shape)
+            y_M, sown_MS = self._all_stages_at_once(weights, x_M, call)
+        return y_M.reshape(x.shape), sown.joined(sown_MS)
 
     @nn.nowrap
     def _stage_call(self, call: Call, stage: int | jax.Array, microbatch: jax.Array) -> Call:
@@ -78,45 +79,52 @@ class Pipeline(Stack):
         return dataclasses.replace(call, in_scan=in_scan, fills_scan=fills_scan, in_pipeline=True)
 
     @nn.nowrap
-    def _stage_by_stage(self, weights: Weights, x_M: jax.Array, call: Call) -> jax.Array:
+    def _stage_by_stage(self, weights: Weights, x_M: jax.Array, call: Call) -> Result:
         """Stages with different policies are different functions, which `vmap` cannot batch."""
 
-        def through_all_stages(_: None, microbatch: jax.Array) -> tuple[None, jax.Array]:
-            x = x_M[microbatch]
+        def through_all_stages(_: None, microbatch: jax.Array) -> tuple[None, Result]:
+            x, each = x_M[microbatch], []
             for stage, policy in enumerate(self.policies):
                 stage_call = self._stage_call(call, stage, microbatch).under(policy)
-                x = run(self.body, weights_of[stage], x, stage_call)
-            return None, x
+                x, values = run(self.body, weights_of[stage], x, stage_call)
+                each.append(values)
+            return None, (x, sown.stacked(each))
 
         weights_of = [take(weights, stage) for stage in range(self.num_stages)]
         return self._loop(through_all_stages, None, call)
 
     @nn.nowrap
-    def _all_stages_at_once(self, weights: Weights, x_M: jax.Array, call: Call) -> jax.Array:
+    def _all_stages_at_once(self, weights: Weights, x_M: jax.Array, call: Call) -> Result:
         """At each tick, every stage works on a microbatch and hands it to the next stage.
 
         While the pipeline fills and drains, an idle stage repeats the first or the last microbatch.
-        Its result is dropped. Zeros in its place could make a NaN, which would reach the gradient.
+        Its result is dropped, with what it sows. Zeros in its place could make a NaN, which would
+        reach the gradient.
         """
         stages = jnp.arange(self.num_stages)
 
-        def run_stage(weights: Weights, x: jax.Array, stage: jax.Array, m: jax.Array) -> jax.Array:
+        def run_stage(weights: Weights, x: jax.Array, stage: jax.Array, m: jax.Array) -> Result:
             return run(self.body, weights, x, self._stage_call(call, stage, m))
 
         run_stages = jax.vmap(run_stage, spmd_axis_name=self._mesh_axis(call))
 
-        def tick(y_S: jax.Array, time: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def tick(y_S: jax.Array, time: jax.Array) -> tuple[jax.Array, Result]:
             microbatch_S = jnp.clip(time - stages, 0, self.num_microbatches - 1)
             is_first_S = (stages == 0).reshape(-1, *[1] * (y_S.ndim - 1))
             x_S = jnp.where(is_first_S, x_M[microbatch_S[0]], jnp.roll(y_S, 1, axis=0))
-            y_S = run_stages(weights, x_S, stages, microbatch_S)
-            return y_S, y_S[-1]
+            y_S, sown_S = run_stages(weights, x_S, stages, microbatch_S)
+            return y_S, (y_S[-1], sown_S)
+
+        def while_at_work(by_time: jax.Array, stage: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(by_time, stage, self.num_microbatches)
 
         start_S = jnp.broadcast_to(x_M[0], (self.num_stages, *x_M.shape[1:]))
-        return self._loop(tick, start_S, call)[self.num_stages - 1 :]
+        y_by_time, sown_by_time = self._loop(tick, start_S, call)
+        of_each_stage = lambda array: jax.vmap(while_at_work, (1, 0), 1)(array, stages)
+        return y_by_time[self.num_stages - 1 :], jax.tree.map(of_each_stage, sown_by_time)
 
     @nn.nowrap
-    def _loop(self, step: Callable[..., Any], carry: Any, call: Call) -> jax.Array:
+    def _loop(self, step: Callable[..., Any], carry: Any, call: Call) -> Result:
         """The arrays that `step(carry, turn)` gives beside its carry, stacked: a scan if it may."""
         if self.may_scan(call):
             return jax.lax.scan(step, carry, jnp.arange(self.turns))[1]
@@ -124,7 +132,7 @@ class Pipeline(Stack):
         for turn in range(self.turns):
             carry, output = step(carry, turn)
             outputs.append(output)
-        return jnp.stack(outputs)
+        return jax.tree.map(lambda *arrays: jnp.stack(arrays), *outputs)
 
     @nn.nowrap
     def _mesh_axis(self, call: Call) -> str | None:

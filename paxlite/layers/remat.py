@@ -18,7 +18,7 @@ from paxlite.policy import (
     spec_of,
 )
 
-Layer = Callable[[Any, jax.Array], jax.Array]  # From weights and x.
+Layer = Callable[[Any, jax.Array], Any]  # From weights and x.
 
 
 def checkpoint(layer: Layer, policy: Policy, fills_scan: bool) -> Layer:
@@ -26,7 +26,7 @@ def checkpoint(layer: Layer, policy: Policy, fills_scan: bool) -> Layer:
     if policy is CheckpointPolicy.SAVE_EVERYTHING:
         return layer
 
-    def with_named_input(weights: Any, x: jax.Array) -> jax.Array:
+    def with_named_input(weights: Any, x: jax.Array) -> Any:
         return layer(weights, checkpoint_name(x, LAYER_INPUT))
 
     # Left to itself, XLA merges the recomputation with the forward pass, or does that of several

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -10,7 +11,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from paxlite.errors import SmallCount
-from paxlite.layers.stack import Call, Stack, Weights, depth, run, take
+from paxlite.layers import sown
+from paxlite.layers.sown import Sown
+from paxlite.layers.stack import Call, Result, Stack, Weights, depth, run, take
 from paxlite.policy import Policy, one_for_each_stage
 
 
@@ -47,24 +50,34 @@ class Repeat(Stack):
         return one_for_each_stage([self.checkpoint_policy], 1)
 
     @nn.nowrap
-    def run_bodies(self, weights: Weights, x: jax.Array, call: Call) -> jax.Array:
-        stride = depth(self.body)
+    def run_bodies(self, weights: Weights, x: jax.Array, call: Call) -> Result:
         if not (self.scan and self.may_scan(call)):
-            call = dataclasses.replace(call, fills_scan=call.fills_scan and self.num_repeats == 1)
-            for i in range(self.num_repeats):
-                own = take(weights, i)
-                if call.in_scan:
-                    own, x = _with_gradients_together((own, x))
-                x = run(self.body, own, x, call.skip(i * stride))
-            return x
+            unstacked = [take(weights, i) for i in range(self.num_repeats)]
+            x, each = unrolled([self.body] * self.num_repeats, unstacked, x, call)
+            return x, sown.stacked(each)
 
         call = dataclasses.replace(call, in_scan=True, fills_scan=True)
 
-        def step(x: jax.Array, repeat: tuple[Weights, jax.Array]) -> tuple[jax.Array, None]:
+        def step(x: jax.Array, repeat: tuple[Weights, jax.Array]) -> Result:
             weights, i = repeat
-            return run(self.body, weights, x, call.skip(i * stride)), None
+            return run(self.body, weights, x, call.skip(i * depth(self.body)))
 
-        return jax.lax.scan(step, x, (weights, jnp.arange(self.num_repeats)))[0]
+        return jax.lax.scan(step, x, (weights, jnp.arange(self.num_repeats)))
+
+
+def unrolled(
+    bodies: Sequence[nn.Module], weights: Sequence[Weights], x: jax.Array, call: Call
+) -> tuple[jax.Array, list[Sown]]:
+    """Runs each of `bodies` in turn, with its own weights."""
+    call = dataclasses.replace(call, fills_scan=call.fills_scan and len(bodies) == 1)
+    each = []
+    for body, own in zip(bodies, weights, strict=True):
+        if call.in_scan and not call.fills_scan:
+            own, x = _with_gradients_together((own, x))
+        x, values = run(body, own, x, call)
+        each.append(values)
+        call = call.skip(depth(body))
+    return x, each
 
 
 @jax.custom_jvp

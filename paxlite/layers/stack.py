@@ -8,6 +8,7 @@ nesting.
 """
 
 import dataclasses
+import operator
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -18,10 +19,12 @@ import numpy as np
 from flax.core import DenyList
 
 from paxlite.errors import InputError
-from paxlite.layers import remat
+from paxlite.layers import remat, sown
+from paxlite.layers.sown import Sown
 from paxlite.policy import CheckpointPolicy, Policy, spec_of
 
 Weights = Any  # A tree of arrays.
+Result = tuple[jax.Array, Sown]  # The output of some layers, and what they have sown.
 
 # The random stream that is the same for every microbatch. Its users fold in the row themselves.
 ROW_STREAM = "row_dropout"
@@ -39,6 +42,7 @@ class Call:
     in_scan: bool = False
     fills_scan: bool = False  # Whether what runs next is all that the innermost scan's body holds.
     in_pipeline: bool = False
+    collections: tuple[str, ...] = ()  # Those in which what is sown is kept.
 
     def skip(self, layers: int | jax.Array) -> "Call":
         return dataclasses.replace(self, layer=self.layer + layers)
@@ -64,6 +68,14 @@ class Call:
     def layer_rngs(self) -> dict[str, jax.Array]:
         return {name: jax.random.fold_in(key, self.layer) for name, key in self.rngs.items()}
 
+    def keywords(self, block: nn.Module) -> Mapping[str, Any]:
+        """Those that `block` is given, as the next layer."""
+        return self.kwargs
+
+    def kept(self, block: nn.Module, written: Mapping[str, Any], x: jax.Array) -> Sown:
+        """What is passed on, of the collections that `block` has written to when given `x`."""
+        return sown.of_layer({c: written[c] for c in self.collections if c in written}, x)
+
 
 class Stack(nn.Module):
     """A wrapper that runs `size` copies of `body` in sequence."""
@@ -71,6 +83,10 @@ class Stack(nn.Module):
     body: nn.Module
 
     axis_name: ClassVar[str | None] = None  # The name of the axis that it adds to each weight.
+
+    @property
+    def bodies(self) -> tuple[nn.Module, ...]:
+        return (self.body,)
 
     @property
     def size(self) -> int:
@@ -87,7 +103,7 @@ class Stack(nn.Module):
         raise NotImplementedError
 
     @nn.nowrap
-    def run_bodies(self, weights: Weights, x: jax.Array, call: Call) -> jax.Array:
+    def run_bodies(self, weights: Weights, x: jax.Array, call: Call) -> Result:
         raise NotImplementedError
 
     @nn.nowrap
@@ -106,14 +122,27 @@ class Stack(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-        """Runs every layer on `x`. Each layer is also given `args` and `kwargs`."""
+        """Runs every layer on `x`. Each layer is also given `args` and `kwargs`.
+
+        What the layers sow lies under `layers`, as their weights do, with the same leading axes.
+        """
         assert self.scope is not None
         stack, x = self.copy(parent=None), jnp.asarray(x)
         streams = {name: self.make_rng(name) for name in self.scope.rngs}
-        call = Call(args, kwargs, streams)
+        collections = tuple(filter(self.is_mutable_collection, sown.COLLECTIONS))
+        call = Call(args, kwargs, streams, collections=collections)
         _check(stack, x, call)
         weights = self.param("layers", lambda key: init(stack, key, x, call))
-        return run(stack, weights, x, call)
+        y, values = run(stack, weights, x, call)
+        for collection, tree in sown.arrays(values).items():
+            self.sow(collection, "layers", tree, reduce_fn=_appended, init_fn=dict)
+        return y
+
+
+def _appended(earlier: Any, later: Any) -> Any:
+    """As `sow` does for a module that is called twice."""
+    is_leaf = lambda node: isinstance(node, tuple)
+    return jax.tree.map(operator.add, earlier, later, is_leaf=is_leaf) if earlier else later
 
 
 def init(module: nn.Module, key: jax.Array, x: jax.Array, call: Call) -> Weights:
@@ -127,7 +156,7 @@ def init(module: nn.Module, key: jax.Array, x: jax.Array, call: Call) -> Weights
     return nn.meta.add_axis(weights, 0, {nn.PARTITION_NAME: axis_name})
 
 
-def run(module: nn.Module, weights: Weights, x: jax.Array, call: Call) -> jax.Array:
+def run(module: nn.Module, weights: Weights, x: jax.Array, call: Call) -> Result:
     """Applies a block or a stack.
 
     The policy is handed down and applied once, round the block. Applied on two levels, it would run
@@ -149,7 +178,9 @@ def run(module: nn.Module, weights: Weights, x: jax.Array, call: Call) -> jax.Ar
 
 def wrappers(module: nn.Module) -> list[Stack]:
     """The wrappers of a stack, outermost first."""
-    return [module, *wrappers(module.body)] if isinstance(module, Stack) else []
+    if not isinstance(module, Stack):
+        return []
+    return [module, *(inner for body in module.bodies for inner in wrappers(body))]
 
 
 def block_of(module: nn.Module) -> nn.Module:
@@ -158,7 +189,7 @@ def block_of(module: nn.Module) -> nn.Module:
 
 def depth(module: nn.Module) -> int:
     """How many layers a block or a stack has."""
-    return module.size * depth(module.body) if isinstance(module, Stack) else 1
+    return module.size * sum(map(depth, module.bodies)) if isinstance(module, Stack) else 1
 
 
 def take(weights: Weights, index: int) -> Weights:
@@ -178,19 +209,20 @@ def checkpoint_names(block: nn.Module, x: jax.Array, call: Call) -> frozenset[st
 
 def _init_layer(block: nn.Module, key: jax.Array, x: jax.Array, call: Call) -> Weights:
     rngs = call.layer_rngs() | {"params": jax.random.fold_in(key, call.layer)}
-    variables = block.init(rngs, x, *call.args, **call.kwargs)
+    variables = block.init(rngs, x, *call.args, **call.keywords(block))
     _refuse_other_collections(block, variables)
     return variables.get("params", {})
 
 
-def _run_layer(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> jax.Array:
+def _run_layer(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> Result:
     layer = lambda weights, x: _apply_block(block, weights, x, call)
     return remat.checkpoint(layer, call.policy, call.fills_scan)(weights, x)
 
 
-def _apply_block(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> jax.Array:
-    options: Any = {"rngs": call.layer_rngs(), "mutable": DenyList(["params", "intermediates"])}
-    y, written = block.apply({"params": weights}, x, *call.args, **call.kwargs, **options)
+def _apply_block(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> Result:
+    fixed = {"params", sown.INTERMEDIATES}.difference(call.collections)
+    options: Any = {"rngs": call.layer_rngs(), "mutable": DenyList(sorted(fixed))}
+    y, written = block.apply({"params": weights}, x, *call.args, **call.keywords(block), **options)
     _refuse_other_collections(block, written)
     if getattr(y, "shape", None) != x.shape:
         raise InputError(
@@ -199,14 +231,15 @@ def _apply_block(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -
         )
     if y.dtype != x.dtype and not jnp.issubdtype(x.dtype, jnp.inexact):
         raise InputError(f"a layer maps {x.dtype} to {y.dtype}. Give the stack an x of {y.dtype}.")
-    return y.astype(x.dtype)  # A scan's carry keeps its dtype.
+    return y.astype(x.dtype), call.kept(block, written, x)  # A scan's carry keeps its dtype.
 
 
 def _refuse_other_collections(block: nn.Module, variables: Mapping[str, Any]) -> None:
-    if others := sorted(set(variables) - {"params"}):
+    if others := sorted(set(variables) - {"params", *sown.COLLECTIONS}):
         raise InputError(
             f"{type(block).__name__} has the variable collections {others}, but a repeated or "
-            "pipelined layer can have only 'params'. Pass other state in as an argument."
+            "pipelined layer can have only 'params', and sow only into 'losses', 'metrics' and "
+            "'intermediates'. Pass other state in as an argument."
         )
 
 

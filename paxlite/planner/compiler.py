@@ -14,13 +14,14 @@ from paxlite.errors import InputError, RunError, gist
 from paxlite.experiment import Experiment
 from paxlite.hardware import mesh
 from paxlite.hardware.compiler_options import Options, for_platform
-from paxlite.planner.footprints import Key
+from paxlite.planner.footprints import PASSES, Key
 from paxlite.planner.machine import Machine
 from paxlite.planner.topologies import Topology
 from paxlite.stages.executor import Executor
 from paxlite.stages.rehearsal import Compilation
-from paxlite.stages.runtime import OutOfMemoryError, Program
+from paxlite.stages.runtime import OutOfMemoryError, Program, Role
 from paxlite.stages.train_step import TrainStep
+from paxlite.stages.trainee import HEAD
 
 
 class _EachKindOnce(Compilation):
@@ -28,14 +29,16 @@ class _EachKindOnce(Compilation):
 
     def __init__(self, executor: Executor) -> None:
         super().__init__(executor.meshes)
-        self._layout, self._alike = executor.layout, dict[Any, Any]()
+        self._executor, self._alike = executor, dict[Any, Any]()
 
     def is_local(self, stage: int) -> bool:
         return True
 
     def submit(self, program: Program, traced: Any) -> Any:
         shapes = str(traced.jaxpr.in_avals), str(traced.jaxpr.out_avals)
-        key = program.kind, self._layout.policy_on(program.stage), shapes
+        executor, programs = self._executor, self._executor.programs.get(program.owner)
+        kinds = programs and tuple(executor.trainee.layers[i] for i in programs.unit.layers)
+        key = program.name, executor.layout.policy_on(program.stage), kinds, shapes
         self._alike[key] = self._alike.get(key) or super().submit(program, traced)
         return self._alike[key]
 
@@ -48,10 +51,10 @@ def compiled(
     uses_cudnn = any(choice.name == "cudnn" for choice in machine.kernels(experiment.model))
     options = {**for_platform(devices[0].platform, experiment.compiler_options)}
     options |= topology.options(uses_cudnn)
-    if not experiment.pipelining.one_program:
+    if len(experiment.layout.meshes) == len(grid):
         _check_each_stage(grid, topology, options)
         grid = grid[[0] * len(grid)]  # So that alike stages can share their programs.
-    executor = Executor(experiment.model, experiment.pipelining, grid, options)
+    executor = Executor(experiment.trainee, experiment.pipelining, grid, options)
     compilation, rows = _EachKindOnce(executor), experiment.data.rows_per_step(grid.size)
     # Tokamax chooses its kernel by the default device, whatever the mesh is.
     with jax.default_device(devices[0]) if topology.gpus else contextlib.nullcontext():
@@ -68,14 +71,16 @@ def measure(
         executables = compilation.executables()
     figures = {}
     for program, executable in executables.items():
+        if program.role not in PASSES:
+            continue
         found = executable.memory_analysis()
-        figures[program.owner, program.kind] = own = {"scratch": found.temp_size_in_bytes}
-        if program.kind == "forward":
-            y, _ = compilation.results[program]
+        figures[program.owner, program.role] = own = {"scratch": found.temp_size_in_bytes}
+        if program.role is Role.FORWARD and program.owner != HEAD:
+            y, *_ = compilation.results[program]
             y_bytes = math.prod(y.sharding.shard_shape(y.shape)) * y.dtype.itemsize
             own["kept"] = found.output_size_in_bytes - y_bytes
             own["offloaded"] = found.host_output_size_in_bytes
-        elif program.kind == "backward_weights":
+        elif program.role is Role.WEIGHTS:
             own["first_argument"] = found.argument_size_in_bytes - found.alias_size_in_bytes
     return figures
 

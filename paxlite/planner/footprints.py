@@ -1,6 +1,5 @@
 """What each unit and each stage of the trainer takes on one device, found by rehearsing a step."""
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -9,20 +8,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from paxlite.experiment import Experiment
+from paxlite import trees
 from paxlite.hardware.sharding import axes_of
 from paxlite.layers.fused import stand_in
+from paxlite.optimizer.rule import Optimizer
 from paxlite.planner import sizes
 from paxlite.planner.machine import Machine
 from paxlite.planner.sizes import LAYERS, ROWS, Axes, Bytes
 from paxlite.stages import rehearsal
 from paxlite.stages.executor import Executor
+from paxlite.stages.pipelining import Pipelining
 from paxlite.stages.programs import ACTIVATIONS, MICROBATCHES
-from paxlite.stages.runtime import Program
+from paxlite.stages.runtime import Program, Role
 from paxlite.stages.train_step import TrainStep
+from paxlite.stages.trainee import Trainee
 from paxlite.stages.units import Unit
 
-Key = tuple[str, str]  # A program's owner and kind.
+Key = tuple[str, Role]  # A program's owner and role.
+PASSES = Role.FORWARD, Role.BACKWARD, Role.WEIGHTS
 
 
 class Figures(NamedTuple):
@@ -70,7 +73,7 @@ class _Result:
 class _Estimate(rehearsal.Rehearsal):
     def __init__(self, meshes: Sequence[Any]) -> None:
         super().__init__(meshes)
-        self.figures: dict[Key, Figures] = collections.defaultdict(Figures)
+        self.figures: dict[Key, Figures] = {}
         self._mesh = dict(meshes[0].shape)
 
     def is_local(self, stage: int) -> bool:
@@ -85,7 +88,7 @@ class _Estimate(rehearsal.Rehearsal):
         for (aval, axes), counts in zip(results, is_kept, strict=True):
             kept[sizes.is_on_host(aval)] += counts * sizes.bytes_of(aval, axes, self._mesh)
         first = {id(leaf): leaf for leaf in jax.tree.leaves(args[:1])}
-        self.figures[program.owner, program.kind] = Figures(
+        self.figures[program.owner, program.role] = Figures(
             *(kept[False], kept[True], walk.scratch(is_kept)),
             *(walk.gathered, walk.reduced, self.bytes(list(first.values()))),
         )
@@ -108,29 +111,35 @@ class _Estimate(rehearsal.Rehearsal):
 
 
 class Rehearsed:
-    """A step of `experiment` on the shapes alone."""
+    """A step on the shapes alone."""
 
-    def __init__(self, experiment: Experiment, machine: Machine, rows: int) -> None:
-        grid = np.full((experiment.pipelining.num_stages, *machine.mesh.total[1:]), machine.device)
-        self.executor = Executor(experiment.model, experiment.pipelining, grid)
-        self._step = TrainStep(self.executor, experiment.optimizer, seed=0)
+    def __init__(
+        self,
+        trainee: Trainee,
+        settings: Pipelining,
+        optimizer: Optimizer,
+        machine: Machine,
+        rows: int,
+    ) -> None:
+        grid = np.full((settings.num_stages, *machine.mesh.total[1:]), machine.device)
+        self.executor = Executor(trainee, settings, grid)
+        self._step = TrainStep(self.executor, optimizer, seed=0)
         self._estimate = _Estimate(self.executor.meshes)
         with stand_in.in_use():
             self._step.rehearse(self._estimate, rows)
         self.figures = self._estimate.figures
-        if experiment.pipelining.one_program:
-            self._count_whole_batches(experiment, machine, rows)
+        self._count_whole_batches(rows)
 
-    def _count_whole_batches(self, experiment: Experiment, machine: Machine, rows: int) -> None:
-        """Every stage holds all that enters the pipeline and all that leaves it, not its share."""
-        model, mesh = experiment.model, machine.mesh.total
+    def _count_whole_batches(self, rows: int) -> None:
+        """Stages that share a program each hold all that enters it and leaves it, not a share."""
+        model, mesh = self.executor.model, self.executor.meshes[0].shape
         x_bytes = rows * model.max_seq_len * model.model_dims * model.dtype.itemsize
-        missed = sizes.fixed(2 * x_bytes / (mesh.replica * mesh.data) * (1 - 1 / mesh.stage))
-        (unit,) = (unit for unit in self.executor.units if unit.layers)
-        for key in (unit.name, "forward"), (unit.name, "backward"):
-            self.figures[key] = self.figures[key]._replace(
-                scratch=self.figures[key].scratch + missed
-            )
+        missed = 2 * x_bytes / (mesh["replica"] * mesh["data"]) * (1 - 1 / mesh["stage"])
+        owners = {unit.name for unit in self.executor.units if unit.layers}
+        for (owner, role), found in self.figures.items():
+            if owner in owners and role in (Role.FORWARD, Role.BACKWARD):
+                scratch = found.scratch + sizes.fixed(missed)
+                self.figures[owner, role] = found._replace(scratch=scratch)
 
     def replace(self, better: Mapping[Key, Mapping[str, float]]) -> None:
         """Puts the compiler's figures in place of the estimates."""
@@ -141,23 +150,20 @@ class Rehearsed:
     def footprint(self, unit: Unit) -> Footprint:
         """In `sizes.Bytes`."""
         size, programs = self._estimate.bytes, self.executor.programs[unit.name]
-        ran = lambda *kinds: next(
-            (self.figures[unit.name, k] for k in kinds if (unit.name, k) in self.figures), Figures()
-        )
-        passes = F, _, W = (
-            ran("forward", "forward_and_backward"),
-            ran("backward", "backward_input"),
-            ran("backward_weights"),
-        )
-        moments = jax.tree.leaves(self._step.shapes[unit.name].optimizer)
+        # A unit that is frozen, or that a schedule does not split, lacks some of the passes.
+        passes = F, _, W = [self.figures.get((unit.name, role), Figures()) for role in PASSES]
+        states = unit.own(self._step.shapes)
+        moments = jax.tree.leaves([state.optimizer for state in states])
         is_offloaded = lambda moment: moment.sharding.memory_kind == "pinned_host"
-        is_copied = (unit.name, "to_working") in self.figures
-        borrowed = (
-            [] if unit.layers else [unit.working[k] for k in unit.working.keys() - unit.stored]
-        )
+        stored = tuple(state.weights for state in states)
+        if (unit.name, Role.PREPARE) in self.figures:
+            copies = unit.working
+        else:  # Only what is borrowed.
+            own = trees.by_name(stored)
+            copies = [w for name, w in trees.by_name(unit.working).items() if name not in own]
         return Footprint(
-            weights=size(unit.stored),
-            working_weights=size(unit.working if is_copied else borrowed),
+            weights=size(stored),
+            working_weights=size(copies),
             gradients=size(programs.per_replica(unit.gradients)),
             optimizer=size([moment for moment in moments if not is_offloaded(moment)]),
             host_optimizer=size(list(filter(is_offloaded, moments))),

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from paxlite.experiment import Experiment
@@ -14,8 +13,8 @@ from paxlite.planner.footprints import Footprint
 from paxlite.planner.machine import Machine
 from paxlite.planner.timing import Timing
 from paxlite.policy import CheckpointPolicy
-from paxlite.stages import schedules, simulator
-from paxlite.stages.actions import Kind, Work
+from paxlite.stages import simulator
+from paxlite.stages.actions import Kind, Schedule, Work
 from paxlite.stages.layout import Layout
 from paxlite.stages.pipelining import work_of
 
@@ -39,10 +38,15 @@ class Memory(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """For stages with programs of their own."""
+
     experiment: Experiment
     machine: Machine
-    layout: Layout
-    chunks: Sequence[Units]  # Under 'spmd', one for the whole pipeline.
+    chunks: Sequence[Units]
+
+    @property
+    def layout(self) -> Layout:
+        return self.experiment.layout
 
     @functools.cached_property
     def tokens(self) -> int:
@@ -58,25 +62,19 @@ class Plan:
 
     @functools.cached_property
     def timing(self) -> Timing:
-        return Timing(self.experiment.model, self.machine)
+        return Timing(self.experiment.trainee, self.machine)
 
     @functools.cached_property
     def timeline(self) -> simulator.Timeline:
         """The order that the trainer will run, timed in seconds."""
-        settings, layout = self.experiment.pipelining, self.layout
-        if settings.one_program:  # The stages move in step, and share the head's work.
-            actions = schedules.gpipe(layout, settings.num_microbatches)
-            chunk, (_, whole, _) = layout.chunks[0], self.chunks[0]
-            ticks = settings.num_microbatches + settings.num_stages - 1
-            each = jax.tree.map(lambda size: size / ticks / len(layout.chunks_on(0)), whole)
-            layers = (len(chunk.layers) * n for n in self.timing.layer(chunk.policy))
-            work = [self.work(Work(*layers), [each])] * len(layout.chunks)
-        else:
-            actions = settings.actions(layout, work_of(layout, self.experiment.model))
-            work = list(map(self.work, self.timing.chunks(layout), self.chunks))
-            embedding = self.timing.embedding(self._microbatch_tokens) / self._stage_devices
-            work[0] = work[0]._replace(backward=work[0].backward + embedding)
-        return simulator.simulate(actions, work, self.machine.hop_seconds(self.x_bytes))
+        return simulator.simulate(*self._timed_actions(), self.machine.hop_seconds(self.x_bytes))
+
+    def _timed_actions(self) -> tuple[Schedule, Sequence[Work]]:
+        flops = work_of(self.layout, self.experiment.trainee)
+        work = list(map(self.work, self.timing.chunks(self.layout), self.chunks))
+        embedding = self.timing.embedding(self._microbatch_tokens) / self._stage_devices
+        work[0] = work[0]._replace(backward=work[0].backward + embedding)
+        return self.experiment.pipelining.actions(self.layout, flops), work
 
     def work(self, for_a_token: Work, units: Units) -> Work:
         """A chunk's seconds. FSDP and offload overlap with the products; the model axis cannot."""
@@ -91,20 +89,18 @@ class Plan:
             fetching = max(weights, total.gathered[index]) / machine.accelerator.memory_speed
             gathering = machine.gather_seconds("data", total.gathered[index])
             seconds.append(max(busy, fetching, gathering, offload * (kind is not Kind.WEIGHTS)))
-        return Work(*(s + _DISPATCH_SECONDS * bool(units) for s in seconds))
+        runs = bool(units), bool(for_a_token.backward), bool(for_a_token.weights)  # Unless frozen.
+        return Work(*((s + _DISPATCH_SECONDS) * r for s, r in zip(seconds, runs, strict=True)))
 
     @functools.cached_property
     def seconds(self) -> float:
         """The actions, and then the slowest stage's update."""
         update = max(map(self._update_seconds, self.stages))
-        all_at_work = self.machine.slowdown(len(self.stages))
-        if self.experiment.pipelining.one_program:  # Its idle stages compute too.
-            ends = self.timing.head * self.tokens + self.timing.embedding(self.tokens)
-            ends /= self.machine.mesh.total.size
-            return (self.timeline.duration + ends + update) * all_at_work
+        return self._action_seconds() + update * self.machine.slowdown(len(self.stages))
+
+    def _action_seconds(self) -> float:
         spans = self.timeline.time_by_busy_stages().items()
-        actions = sum(span * self.machine.slowdown(busy) for busy, span in spans)
-        return actions + update * all_at_work
+        return sum(span * self.machine.slowdown(busy) for busy, span in spans)
 
     @property
     def _microbatch_tokens(self) -> float:
@@ -128,8 +124,6 @@ class Plan:
 
     def held(self, stage: int) -> np.ndarray:
         """`[action, 3, chunk]`: microbatches held for B, for W, and the kind that is running."""
-        if self.experiment.pipelining.one_program:
-            return np.array([[[1], [0], [kind]] for kind in (0, 1)])
         rows, chunks = [], self.layout.chunks_on(stage)
         for slot, for_backward, for_weights in self.timeline.held(stage):
             kind, own, _ = slot.action
@@ -156,9 +150,11 @@ class Plan:
             host=total.host_optimizer + on_host,
         )
 
-    def bytes_by_action(self, stage: int) -> np.ndarray:
-        """What a device holds during each of the stage's actions: activations, waiting, scratch."""
-        return self._by_action(self._chunks_on(stage), self.held(stage))
+    def bytes_over_time(self, stage: int) -> tuple[list[float], np.ndarray]:
+        """Some times, and what a device holds from each on: activations, waiting, scratch."""
+        slots = [slot for slot in self.timeline.slots if slot.stage == stage]
+        parts = self._by_action(self._chunks_on(stage), self.held(stage))
+        return [*(slot.start for slot in slots), slots[-1].end], np.pad(parts, [(0, 0), (0, 1)])
 
     def _by_action(self, chunks: Sequence[Units], held: np.ndarray) -> np.ndarray:
         totals = [_total(units) for units in chunks]
@@ -173,30 +169,35 @@ class Plan:
     @property
     def recomputed(self) -> float:
         """The share of the step's FLOPs that SAVE_EVERYTHING would spare."""
-        model = self.experiment.model
-        total = sum(map(sum, work_of(self.layout, model)))
-        needed = model.num_layers * sum(model.pass_flops(CheckpointPolicy.SAVE_EVERYTHING))
-        return max(0, 1 - (needed + 3 * model.head_flops) / total)
+        trainee = self.experiment.trainee
+        total = sum(map(sum, work_of(self.layout, trainee)))
+        needed = sum(map(sum, trainee.layer_flops(CheckpointPolicy.SAVE_EVERYTHING)))
+        return max(0, 1 - (needed + trainee.head_flops) / total)
 
     @property
     def mfu(self) -> float:
         peak = self.machine.accelerator.peak_flops * self.machine.mesh.total.size
-        return self.experiment.model.flops_per_token * self.tokens / self.seconds / peak
+        return self.experiment.trainee.flops_per_token * self.tokens / self.seconds / peak
 
     @property
     def bytes_between_stages(self) -> float:
         """In a step, there and back, along one device of each stage."""
-        route = [chunk.stage for chunk in self.layout.chunks]
-        hops = sum(here != there for here, there in itertools.pairwise(route))
-        return 2 * hops * self.x_bytes * self.experiment.pipelining.num_microbatches
+        trainee, hops = self.experiment.trainee, 0
+        for here, there in itertools.pairwise(self.layout.chunks):
+            if here.stage != there.stage:
+                hops += 1 + trainee.trains_before(there.layers.start)
+        return hops * self.x_bytes * self.experiment.pipelining.num_microbatches
 
     @property
     def bytes_to_host(self) -> float:
         """In a step, there and back, from the device that offloads most."""
-        settings = self.experiment.pipelining
-        count = 1 if settings.one_program else settings.num_microbatches
-        totals = (self.total_on(stage) for stage in self.stages)
-        return 2 * max(count * total.host_activations + total.host_optimizer for total in totals)
+        totals, calls = (self.total_on(stage) for stage in self.stages), self._calls
+        return 2 * max(calls * total.host_activations + total.host_optimizer for total in totals)
+
+    @property
+    def _calls(self) -> int:
+        """Of each unit's forward, in a step."""
+        return self.experiment.pipelining.num_microbatches
 
     def _update_seconds(self, stage: int) -> float:
         total, accelerator = self.total_on(stage), self.machine.accelerator
@@ -208,8 +209,7 @@ class Plan:
         return 2 * (state / accelerator.memory_speed + offload + summing)
 
     def _chunks_on(self, stage: int) -> list[Units]:
-        own = [0] if self.experiment.pipelining.one_program else self.layout.chunks_on(stage)
-        return [self.chunks[index] for index in own]
+        return [self.chunks[index] for index in self.layout.chunks_on(stage)]
 
     def total_on(self, stage: int) -> Footprint:
         return _total([unit for units in self._chunks_on(stage) for unit in units])

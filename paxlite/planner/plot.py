@@ -54,13 +54,7 @@ def _draw_actions(axes: Any, plan: Plan, stage: int) -> None:
 
 
 def _draw_memory(axes: Any, plan: Plan, stage: int) -> None:
-    memory, parts = plan.memory[stage], plan.bytes_by_action(stage)
-    slots = [slot for slot in plan.timeline.slots if slot.stage == stage]
-    starts = [slot.start for slot in slots]
-    if plan.experiment.pipelining.one_program:  # It holds its peak from first to last.
-        starts, parts = [0], parts.max(axis=1, keepdims=True)
-    else:
-        starts, parts = [*starts, slots[-1].end], np.pad(parts, [(0, 0), (0, 1)])
+    memory, (starts, parts) = plan.memory[stage], plan.bytes_over_time(stage)
     state = np.full(len(starts), memory.weights + memory.gradients + memory.optimizer)
     highest = max(each.peak for each in plan.memory)
     unit, name = (2**30, "GiB") if highest > 2**30 else (2**20, "MiB")

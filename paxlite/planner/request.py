@@ -12,11 +12,15 @@ from paxlite.planner import compiler, tables
 from paxlite.planner.footprints import Rehearsed
 from paxlite.planner.machine import Machine
 from paxlite.planner.measurements import Measurements
+from paxlite.planner.one_program import OneProgramPlan
 from paxlite.planner.plan import Plan
 from paxlite.planner.search import Search
 from paxlite.planner.topologies import Topology
+from paxlite.stages.layout import Layout, OneProgramLayout
 
 logger = logging.getLogger(__name__)
+
+_PLANS: dict[type[Layout], type[Plan]] = {Layout: Plan, OneProgramLayout: OneProgramPlan}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,11 +79,13 @@ class Request:
     def plan(self, experiment: Experiment | None = None) -> Plan:
         experiment = experiment or self.experiment
         rows = experiment.data.rows_per_step(self.machine.mesh.total.size)
-        step = Rehearsed(experiment, self.machine, rows)
+        step = Rehearsed(
+            experiment.trainee, experiment.pipelining, experiment.optimizer, self.machine, rows
+        )
         if self._topology:
             logger.info("Compiling for %s.", self._topology.name)
             step.replace(compiler.measure(experiment, self.machine, self._topology, self.devices))
-        return Plan(experiment, self.machine, experiment.layout, step.chunks)
+        return _PLANS[type(experiment.layout)](experiment, self.machine, step.chunks)
 
     def _measured_on(self, kind: str) -> Measurements | None:
         if self.measurements is None:

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +21,9 @@ from paxlite.planner.footprints import Footprint, Rehearsed
 from paxlite.planner.machine import Machine
 from paxlite.planner.plan import Plan, Units
 from paxlite.policy import CheckpointPolicy, Policy
-from paxlite.stages.layout import Layout, balanced_split
-from paxlite.stages.pipelining import Pipelining
+from paxlite.stages.balance import Split, with_a_layer_moved
+from paxlite.stages.pipelining import Pipelining, split_by_cost
+from paxlite.stages.trainee import Contents, LayerKind
 
 # Whether each has a W.
 SCHEDULES: dict[Any, bool] = {"1f1b": False, "interleaved": False, "zero_bubble": True, "zbv": True}
@@ -34,7 +35,7 @@ _BUDGET = 100_000  # The simulated actions that may go on improvement. It bounds
 class Choice(NamedTuple):
     schedule: Any
     microbatches: int
-    split: tuple[int, ...]
+    split: Split
     policies: tuple[Policy, ...]
 
     def applied_to(self, experiment: Experiment) -> Experiment:
@@ -47,23 +48,23 @@ class Choice(NamedTuple):
             chunks_per_stage=None,
             layer_split=self.split,
         )
-        return dataclasses.replace(experiment, pipelining=settings)
+        return experiment.with_pipelining(settings)
 
 
 class Search:
     def __init__(self, experiment: Experiment, machine: Machine) -> None:
-        self.experiment, self.machine, self.model = experiment, machine, experiment.model
+        self.experiment, self.machine, self.trainee = experiment, machine, experiment.trainee
         mesh = machine.mesh.total
         self.rows = experiment.data.rows_per_step(mesh.size)
         most = self.rows // (mesh.replica * mesh.data)
         self.counts = [count for count in range(1, min(most, 4096) + 1) if most % count == 0]
-        names = self.model.checkpoint_names(training=True)
+        names = experiment.model.checkpoint_names(training=True)
         self.policies: list[Policy] = [
             policy for policy in CheckpointPolicy if remat.suits(policy, names)
         ]
         self.plan, self._probes = functools.cache(self._plan), functools.cache(self._probe)
         self._units, self._ends = functools.cache(self._chunk), functools.cache(self._probe_ends)
-        self._spent = 0
+        self._contents, self._spent = functools.cache(self.trainee.contents), 0
 
     def best(self) -> Choice:
         """If none fits, the nearest."""
@@ -92,9 +93,10 @@ class Search:
         self._spent += 3 * choice.microbatches * len(choice.split)
         experiment = choice.applied_to(self.experiment)
         chunks = [
-            self.units_of(choice, c, experiment.pipelining.route) for c in range(len(choice.split))
+            self.units_of(choice, index, chunk.stage, self._contents(chunk.layers))
+            for index, chunk in enumerate(experiment.layout.chunks)
         ]
-        return Plan(experiment, self.machine, experiment.layout, chunks)
+        return Plan(experiment, self.machine, chunks)
 
     def _seconds(self, choice: Choice) -> float:
         return self.rank(choice)[1]
@@ -111,19 +113,18 @@ class Search:
     def _guides(self) -> Iterator[Choice]:
         """For each schedule and count, a balanced plan that saves everything, fit or not."""
         settings, policy = self.experiment.pipelining, CheckpointPolicy.SAVE_EVERYTHING
-        stages, layer = settings.num_stages, sum(self.model.pass_flops(policy))
+        stages, policies = settings.num_stages, (policy,) * settings.num_stages
+        balanced = functools.cache(lambda route: split_by_cost(self.trainee, route, policies))
         for schedule, count in itertools.product(SCHEDULES, self.counts):
             for passes in {None, settings.chunks_per_stage if settings.goes_by_cost else None}:
                 route = Pipelining(stages, count, schedule, policy, passes).route
-                head = 3 * self.model.head_flops
-                split = balanced_split(self.model.num_layers, route, [layer] * stages, head)
                 if len(route) >= len(Pipelining(stages, count, schedule).route):
-                    yield Choice(schedule, count, tuple(split), (policy,) * stages)
+                    yield Choice(schedule, count, balanced(tuple(route)), policies)
 
     def _start(self, guide: Choice) -> Choice:
         layout = self.plan(guide).layout
         outlook, split = _Outlook(self, guide), (0,) * len(guide.split)
-        for _ in range(self.model.num_layers):
+        for _ in range(self.trainee.num_layers):
             options: list[Any] = []
             for stage in range(layout.num_stages):
                 # A stage's own load cannot show that uneven chunks make the others wait.
@@ -147,52 +148,56 @@ class Search:
 
     def _near(self, choice: Choice, outlook: "_Outlook") -> Iterator[Choice]:
         """With a layer moved, or a stage's policy changed."""
-        for source, target in itertools.permutations(range(len(choice.split)), 2):
-            split = tuple(n - (i == source) + (i == target) for i, n in enumerate(choice.split))
-            if min(split) >= 0:
-                yield from (outlook.with_split(split), choice._replace(split=split))
+        for split in with_a_layer_moved(choice.split):
+            yield from (outlook.with_split(split), choice._replace(split=split))
         for stage, policy in itertools.product(range(len(choice.policies)), self.policies):
             policies = (*choice.policies[:stage], policy, *choice.policies[stage + 1 :])
             yield choice._replace(policies=policies)
 
-    def units_of(self, choice: Choice, chunk: int, route: Sequence[int]) -> Units:
-        stage, count = route[chunk], choice.microbatches
+    def contents(self, split: Split, chunk: int) -> Contents:
+        start = sum(split[:chunk])
+        return self._contents(range(start, start + split[chunk]))
+
+    def units_of(self, choice: Choice, chunk: int, stage: int, contents: Contents) -> Units:
+        """As if the chunk's layers of each kind were one unit."""
+        count, has_w = choice.microbatches, SCHEDULES[choice.schedule]
         embedding, head = self._ends(count)
-        units = [embedding] * (chunk == 0) + [head] * (chunk == len(route) - 1)
-        if layers := choice.split[chunk]:
-            units += [
-                self._units(SCHEDULES[choice.schedule], choice.policies[stage], layers, count)
-            ]
+        units = [embedding] * (chunk == 0) + [head] * (chunk == len(choice.split) - 1)
+        for kind, layers in contents:
+            units.append(self._units(kind, has_w, choice.policies[stage], layers, count))
         if not self.experiment.optimizer.is_offloaded(stage):
             return units
         return [unit._replace(optimizer=0, host_optimizer=unit.optimizer) for unit in units]
 
-    def _chunk(self, has_w: bool, policy: Policy, layers: int, count: int) -> Footprint:
-        return self._probes(has_w)[policy].scaled(1 / count, layers / _PROBE_LAYERS)
+    def _chunk(
+        self, kind: LayerKind, has_w: bool, policy: Policy, layers: int, count: int
+    ) -> Footprint:
+        return self._probes(kind, has_w)[policy].scaled(1 / count, layers / _PROBE_LAYERS)
 
-    def _probe(self, has_w: bool) -> dict[Policy, Footprint]:
+    def _probe(self, kind: LayerKind, has_w: bool) -> dict[Policy, Footprint]:
         """From one trace, of a short chunk for each policy, with the batch as one microbatch."""
         split = (_PROBE_LAYERS,) * len(self.policies)
         choice = Choice("zero_bubble" if has_w else "1f1b", 1, split, tuple(self.policies))
-        step = self._rehearsed(choice)
+        step = self._rehearsed(choice, kind)
         chunks = (unit for unit in step.executor.units if unit.layers)
         return dict(zip(self.policies, map(step.footprint, chunks), strict=True))
 
     def _probe_ends(self, count: int) -> tuple[Footprint, Footprint]:
         """The embedding's and the head's. The head goes by slices, so it does not scale."""
-        step = self._rehearsed(Choice("1f1b", count, (1,), (CheckpointPolicy.SAVE_EVERYTHING,)))
-        ((embedding, _, head),) = step.chunks
+        choice = Choice("1f1b", count, (1,), (CheckpointPolicy.SAVE_EVERYTHING,))
+        ((embedding, _, head),) = self._rehearsed(choice, self.trainee.layers[-1]).chunks
         return embedding, head
 
-    def _rehearsed(self, choice: Choice) -> Rehearsed:
-        experiment = choice.applied_to(self.experiment)
-        probe = dataclasses.replace(
-            experiment,
-            model=self.model.with_layers(sum(choice.split)),
-            optimizer=dataclasses.replace(experiment.optimizer, offload=False),
-            pipelining=dataclasses.replace(experiment.pipelining, scan_layers=True),
+    def _rehearsed(self, choice: Choice, kind: LayerKind) -> Rehearsed:
+        """With every layer of this kind."""
+        settings = choice.applied_to(self.experiment).pipelining
+        return Rehearsed(
+            self.trainee.with_layers([kind] * sum(choice.split)),
+            dataclasses.replace(settings, scan_layers=True),
+            dataclasses.replace(self.experiment.optimizer, offload=False),
+            self.machine,
+            self.rows,
         )
-        return Rehearsed(probe, self.machine, self.rows)
 
 
 class _Outlook:
@@ -200,19 +205,19 @@ class _Outlook:
 
     def __init__(self, search: Search, guide: Choice) -> None:
         self._search, self._guide, self._plan = search, guide, search.plan(guide)
-        self._route = self._plan.experiment.pipelining.route
+        self._chunks_on = [self._plan.layout.chunks_on(stage) for stage in self._plan.stages]
         self._held = [np.unique(self._plan.held(stage), axis=0) for stage in self._plan.stages]
         self._loads = functools.cache(self._load)
 
-    def load(self, stage: int, split: tuple[int, ...], policy: Policy) -> tuple[float, ...]:
+    def load(self, stage: int, split: Split, policy: Policy) -> tuple[float, ...]:
         """Its bytes too many, its busy seconds in a step, and its bytes on the host."""
-        own = tuple(n * (s == stage) for n, s in zip(split, self._route, strict=True))
+        own = tuple(self._search.contents(split, chunk) for chunk in self._chunks_on[stage])
         return self._loads(stage, own, policy)
 
-    def best_policy(self, stage: int, split: tuple[int, ...]) -> Policy:
+    def best_policy(self, stage: int, split: Split) -> Policy:
         return min(self._search.policies, key=functools.partial(self.load, stage, split))
 
-    def with_split(self, split: tuple[int, ...]) -> Choice:
+    def with_split(self, split: Split) -> Choice:
         policies = tuple(self.best_policy(stage, split) for stage in self._plan.stages)
         return self._guide._replace(split=split, policies=policies)
 
@@ -221,12 +226,15 @@ class _Outlook:
         loads = [self.load(s, choice.split, policy) for s, policy in enumerate(choice.policies)]
         return sum(load[0] for load in loads), max(load[1] for load in loads)
 
-    def _load(self, stage: int, split: tuple[int, ...], policy: Policy) -> tuple[float, ...]:
-        choice = self._guide._replace(split=split, policies=(policy,) * len(self._held))
-        seconds = self._plan.timing.chunks(Layout.of(split, self._route, choice.policies))
-        own = self._plan.layout.chunks_on(stage)
-        chunks = [self._search.units_of(choice, chunk, self._route) for chunk in own]
-        work = (self._plan.work(seconds[c], units) for c, units in zip(own, chunks, strict=True))
+    def _load(self, stage: int, own: tuple[Contents, ...], policy: Policy) -> tuple[float, ...]:
+        choice = self._guide._replace(policies=(policy,) * len(self._held))
+        timing, chunks, work = self._plan.timing, [], []
+        for chunk, contents in zip(self._chunks_on[stage], own, strict=True):
+            seconds = timing.layers(contents, policy)
+            if chunk == len(choice.split) - 1:
+                seconds = seconds._replace(forward=seconds.forward + timing.head)
+            chunks.append(self._search.units_of(choice, chunk, stage, contents))
+            work.append(self._plan.work(seconds, chunks[-1]))
         busy = choice.microbatches * sum(map(sum, work)) * self._search.machine.slowdown(1)
         memory = self._plan.memory_of(chunks, self._held[stage])
         return self._search.machine.excess(memory.peak, memory.host), _rounded(busy), memory.host

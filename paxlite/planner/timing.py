@@ -10,7 +10,9 @@ from paxlite.planner.machine import Machine
 from paxlite.planner.measurements import Sample
 from paxlite.policy import Policy
 from paxlite.stages.actions import Work
+from paxlite.stages.costs import Costs
 from paxlite.stages.layout import Layout
+from paxlite.stages.trainee import Contents, Trainee
 
 # The share of its peak at which a device is taken to compute. For a GPU and a TPU it is the best
 # MFU that Megatron and MaxText publish for a dense model, so no plan promises more than that.
@@ -25,8 +27,12 @@ _UNFUSED = 0.05
 class Timing:
     """Seconds for one token, if one device did it all. A stage's devices share them out."""
 
-    model: LanguageModel
+    trainee: Trainee
     machine: Machine
+
+    @property
+    def model(self) -> LanguageModel:
+        return self.trainee.model
 
     @functools.cached_property
     def kernel(self) -> str | None:
@@ -36,29 +42,33 @@ class Timing:
 
     def chunks(self, layout: Layout) -> list[Work]:
         """Each chunk's. The head goes both ways at once, in the last forward."""
-        work = [Work(*(len(c.layers) * n for n in self.layer(c.policy))) for c in layout.chunks]
+        work = [self.layers(self.trainee.contents(c.layers), c.policy) for c in layout.chunks]
         work[-1] = work[-1]._replace(forward=work[-1].forward + self.head)
         return work
 
-    def layer(self, policy: Policy) -> Work:
-        measured, values = self.machine.measured, self.model.layer_values
-        forward, backward, weights = self.model.pass_flops(policy)
-        in_forward, in_backward = self.model.attention_flops(policy)
+    def layers(self, contents: Contents, policy: Policy) -> Work:
+        each = ((self._layer(kind.costs, policy), count) for kind, count in contents)
+        return Work.total(Work(*(count * seconds for seconds in one)) for one, count in each)
+
+    def _layer(self, costs: Costs, policy: Policy) -> Work:
+        forward, backward, weights = costs.passes(policy)
+        in_forward, in_backward = costs.attention(policy)
+        measured, values = self.machine.measured, costs.values
         first, second = (measured.forward, measured.backward) if measured else (None, None)
         return Work(
             self._seconds(forward - in_forward, in_forward, values, like=first),
-            self._seconds(backward - in_backward, in_backward, values, like=second),
+            self._seconds(backward - in_backward, in_backward, values * costs.has_backward, second),
             self._seconds(weights, 0, 0, like=second),
         )
 
     @property
     def head(self) -> float:
         like = self.machine.measured.head if self.machine.measured else None
-        return self._seconds(3 * self.model.head_flops, 0, self.model.vocab_size, like)
+        return self._seconds(self.trainee.head_flops, 0, self.model.vocab_size, like)
 
     def embedding(self, tokens: float) -> float:
         """For a whole microbatch, since its gradient is added to the whole table's."""
-        if not (measured := self.machine.measured):
+        if not ((measured := self.machine.measured) and self.trainee.embedding.trained):
             return 0
         values = (tokens + self.model.vocab_size) * self.model.model_dims
         return self._seconds(0, 0, values, like=measured.embedding)

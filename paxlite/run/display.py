@@ -8,24 +8,27 @@ from typing import Any
 import numpy as np
 
 from paxlite import terminal
-from paxlite.layers.language_model import size_of
+from paxlite.layers.traced import size_of
 from paxlite.stages.executor import Executor
 from paxlite.stages.layout import Layout
-from paxlite.stages.units import EMBEDDING, HEAD
+from paxlite.stages.trainee import EMBEDDING, HEAD
 
 
 def stages(executor: Executor, grid: np.ndarray) -> str:
-    layout, layer = executor.layout, size_of(executor.model.layer_shapes)
-    sizes = {unit.name: size_of(unit.stored) for unit in executor.units}
+    layout, model = executor.layout, executor.model
+    ends = {EMBEDDING: model.embedding_shapes, HEAD: model.head_shapes}
     # JAX's own numbers leap from one process to the next.
     numbers = {d: n for n, d in enumerate(sorted(set(grid.flat), key=lambda device: device.id))}
     rows = []
     for stage, devices in enumerate(grid):
         where = f"{devices.flat[0].platform} {_ranges(sorted(numbers[d] for d in devices.flat))}"
-        count = len(layout.layers_on(stage)) * layer + sum(sizes[n] for n in _ends(layout, stage))
+        layers = [model.traced_at(layer).shapes for layer in layout.layers_on(stage)]
+        count = size_of([layers, [ends[name] for name in _ends(layout, stage)]])
         policy = str(layout.policy_on(stage))
         rows.append([str(stage), where, contents(layout, stage), policy, f"{count:,}"])
-    return terminal.table(["stage", "devices", "layers", "policy"], ["parameters"], rows)
+    table = terminal.table(["stage", "devices", "layers", "policy"], ["parameters"], rows)
+    trained, every = executor.trainee.trained_parameters, model.num_parameters
+    return table if trained == every else f"{table}\n{trained:,} are trained; the rest are FROZEN."
 
 
 def contents(layout: Layout, stage: int) -> str:

@@ -11,8 +11,9 @@ import jax
 
 from paxlite.errors import RunError
 from paxlite.experiment import Training
+from paxlite.layers.contract import is_loss
 from paxlite.run.metrics import Row
-from paxlite.stages.train_step import Summary
+from paxlite.stages.summary import Summary
 
 logger = logging.getLogger(__name__)
 
@@ -43,24 +44,28 @@ class Monitor:
         step, started, future = self._pending.popleft()
         summary, ended = future.result()
         seconds, self._last_end = ended - max(started, self._last_end), ended
-        self.total_tokens += int(summary.tokens) + int(summary.prompt_tokens)
+        tokens, is_skipped = summary["tokens"] + summary["prompt_tokens"], summary["skipped"]
+        self.total_tokens += int(tokens)
+        added = {name: value for name, value in summary.items() if "/" in name}
         row = {
             "step": step,
-            "loss": summary.loss,
-            "grad_norm": summary.grad_norm,
-            "learning_rate": summary.learning_rate,
-            "tokens": int(summary.tokens),
+            "loss": summary["loss"],
+            "grad_norm": summary["grad_norm"],
+            "learning_rate": summary["learning_rate"],
+            "tokens": int(summary["tokens"]),
             "total_tokens": self.total_tokens,
             "step_seconds": seconds,
-            "tokens_per_second": (summary.tokens + summary.prompt_tokens) / seconds,
+            "tokens_per_second": tokens / seconds,
             "mfu": self.ideal_seconds and self.ideal_seconds / seconds,
+            **added,
         }
-        self.report(row | {"skipped": True} if summary.skipped else row)
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if summary.skipped else 0
-        if summary.skipped:
+        self.report(row | {"skipped": True} if is_skipped else row)
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if is_skipped else 0
+        if is_skipped:
+            losses = "".join(f", {name} is {added[name]:g}" for name in filter(is_loss, added))
             logger.warning(
-                "Step %d is skipped: its loss is %g and its gradient norm is %g.",
-                *(step, summary.loss, summary.grad_norm),
+                "Step %d is skipped: its loss is %g%s and its gradient norm is %g.",
+                *(step, summary["loss"], losses, summary["grad_norm"]),
             )
         if self._skipped_in_a_row >= self.training.max_skipped_steps:
             raise RunError(
@@ -70,6 +75,6 @@ class Monitor:
             )
 
 
-def _read(summary: Summary) -> tuple[Summary, float]:
-    values = jax.device_get([value.addressable_data(0) for value in summary])
-    return Summary(*(value.item() for value in values)), time.monotonic()
+def _read(summary: Summary) -> tuple[dict[str, float], float]:
+    values = jax.device_get({name: value.addressable_data(0) for name, value in summary.items()})
+    return {name: value.item() for name, value in values.items()}, time.monotonic()

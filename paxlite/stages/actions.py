@@ -1,7 +1,7 @@
 """What a schedule is made of. A schedule is data: for each stage, its actions in order."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 
@@ -40,6 +40,10 @@ class Work(NamedTuple):
     forward: float
     backward: float
     weights: float
+
+    @classmethod
+    def total(cls, parts: Iterable["Work"]) -> "Work":
+        return cls(*map(sum, zip((0, 0, 0), *parts, strict=True)))
 
     def of(self, kind: Kind, is_split: bool) -> float:
         if kind is Kind.BACKWARD:

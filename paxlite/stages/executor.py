@@ -13,26 +13,29 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxlite.data.batch import Batch
 from paxlite.hardware.compiler_options import Options
-from paxlite.hardware.mesh import mesh_of
+from paxlite.layers.contract import Sums
 from paxlite.layers.embedding import TABLE
-from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.stack import Weights
-from paxlite.stages import references, simulator, units
+from paxlite.stages import engines, references, units
 from paxlite.stages.actions import Action, Kind
-from paxlite.stages.pipelining import Pipelining, work_of
+from paxlite.stages.pipelining import Pipelining
 from paxlite.stages.programs import (
     ACTIVATIONS,
     MICROBATCHES,
+    SUMS,
     HeadPrograms,
     Inputs,
     LayerPrograms,
     Programs,
     Residuals,
+    sown_weight,
 )
-from paxlite.stages.runtime import Program, Runtime
-from paxlite.stages.units import EMBEDDING, HEAD
+from paxlite.stages.runtime import Program, Role, Runtime
+from paxlite.stages.trainee import EMBEDDING, HEAD, Trainee
+from paxlite.stages.units import Unit
 
-ByUnit = dict[str, Weights]
+ByBank = dict[str, Weights]  # Stored weights, or their gradients.
+ByUnit = dict[str, Any]
 
 
 class Executor:
@@ -40,47 +43,47 @@ class Executor:
 
     def __init__(
         self,
-        model: LanguageModel,
+        trainee: Trainee,
         settings: Pipelining,
         grid: np.ndarray,
         compiler_options: Options | None = None,
     ) -> None:
-        self.model = model
+        self.trainee, self.model = trainee, trainee.model
         self.compiler_options = options = compiler_options or {}
-        self.layout = layout = settings.layout(model)
-        if settings.one_program:
-            # To the executor it is one stage with one chunk, and the batch is one microbatch.
-            self.meshes, self.microbatches, self.stage_of = [mesh_of(grid)], 1, [0]
-            self.order = [Action(Kind.FORWARD, 0, 0), Action(Kind.BACKWARD, 0, 0)]
-            bodies = [[units.whole_pipeline(model, layout, settings, self.meshes[0])]]
-        else:
-            self.meshes = [mesh_of(grid[stage : stage + 1]) for stage in range(len(grid))]
-            self.microbatches, self.stage_of = settings.num_microbatches, settings.route
-            work = work_of(layout, model)
-            timeline = simulator.simulate(settings.actions(layout, work), work)
-            self.order = [slot.action for slot in timeline.slots]
-            bodies = [
-                [units.layers(model, settings, c, self.meshes[c.stage])] if c.layers else []
-                for c in layout.chunks
-            ]
-        self.split = {action.chunk for action in self.order if action.kind is Kind.WEIGHTS}
+        self.layout = settings.layout(trainee)
+        engine = engines.engine(self.layout, trainee, settings, grid)
+        self.meshes, self.microbatches, self.stage_of, bodies, order = engine
 
         first, last = self.stage_of[0], self.stage_of[-1]
-        embedding = units.embedding(model, settings, first, self.meshes[first])
+        embedding = units.embedding(trainee, settings, first, self.meshes[first])
         bodies[0].insert(0, embedding)
-        self.chunks = [[LayerPrograms(model, unit, options) for unit in body] for body in bodies]
-        self.head = HeadPrograms(
-            model, units.head(model, settings, last, self.meshes[last]), options
-        )
+        head = units.head(trainee, settings, last, self.meshes[last])
+        self.chunks = [[LayerPrograms(self.model, u, options) for u in body] for body in bodies]
+        self.head = HeadPrograms(self.model, head, options)
         everything: list[Programs] = [*(p for chunk in self.chunks for p in chunk), self.head]
         self.programs = {programs.unit.name: programs for programs in everything}
         self.units = [programs.unit for programs in everything]
+        self.banks = [bank for unit in self.units for bank in unit.banks]
 
-        table = EMBEDDING, first, embedding.mesh, options, embedding.stored[TABLE].sharding
-        self.lend_table = Program(self._lend_table, *table)
-        self.add_borrowed = Program(jnp.add, *table, donate=0)
+        # The backward pass ends at the first chunk that has something to train.
+        reached = (i for i, body in enumerate(bodies) if any(unit.has_backward for unit in body))
+        self.last_backward = next(reached, len(bodies))
+        self.order = [a for a in order if a.kind is Kind.FORWARD or a.chunk >= self.last_backward]
+        self.split = {action.chunk for action in self.order if action.kind is Kind.WEIGHTS}
+
+        where = embedding.banks[0].stored[TABLE].sharding
+        table = EMBEDDING, first, embedding.mesh, options, where
+        self.lend_table = Program(self._lend_table, *table, role=Role.OTHER)
+        self.add_borrowed = Program(jnp.add, *table, role=Role.OTHER, donate=0)
+        sowing = {p.unit.stage for chunk in self.chunks for p in chunk if p.losses}
+        self.sown_weights = {stage: self._sown_weight(stage) for stage in sowing}
         if isinstance(self.meshes[0], Mesh):  # On abstract devices, it can only be rehearsed.
             self.use(Runtime(self.meshes))
+
+    def _sown_weight(self, stage: int) -> Program:
+        mesh, options = self.meshes[stage], self.compiler_options
+        where = f"stage {stage}", stage, mesh, options, NamedSharding(mesh, PartitionSpec())
+        return Program(sown_weight, *where, role=Role.OTHER)
 
     def use(self, runtime: Runtime) -> None:
         """Keeps the actions that run on `runtime`'s stages, or that send to another stage.
@@ -94,23 +97,24 @@ class Executor:
     def receiver(self, action: Action) -> Action | None:
         """The action that starts from the x, or the gradient of x, that `action` makes."""
         kind, chunk, microbatch = action
-        if kind is Kind.FORWARD:
-            is_last = chunk == len(self.chunks) - 1
-            return Action(Kind.BACKWARD if is_last else kind, chunk + (not is_last), microbatch)
-        return Action(kind, chunk - 1, microbatch) if kind is Kind.BACKWARD and chunk else None
+        if kind is Kind.FORWARD and chunk < len(self.chunks) - 1:
+            return Action(kind, chunk + 1, microbatch)
+        back_to = chunk if kind is Kind.FORWARD else chunk - 1
+        goes_back = kind is not Kind.WEIGHTS and back_to >= self.last_backward
+        return Action(Kind.BACKWARD, back_to, microbatch) if goes_back else None
 
     def place(self, batch: Batch, seed: int = 0, step: int = 0) -> list[Inputs]:
         """Cuts `batch` into microbatches and gives it to every stage."""
         replicas, length = self.meshes[0].shape["replica"], batch.tokens.shape[-1]
         cut = jax.tree.map(lambda a: a.reshape(self.microbatches, replicas, -1, length), batch)
-        numbers = np.array([seed, step], np.uint32)
-        return [
-            Inputs(
-                Batch(*(self.runtime.from_host(field, stage, MICROBATCHES) for field in cut)),
-                self.runtime.from_host(numbers, stage, PartitionSpec()),
-            )
-            for stage in range(len(self.meshes))
-        ]
+        numbers, inputs = np.array([seed, step], np.uint32), []
+        for stage in range(len(self.meshes)):
+            own = Batch(*(self.runtime.from_host(field, stage, MICROBATCHES) for field in cut))
+            program = self.sown_weights.get(stage)
+            weight = self.runtime.call(program, own) if program else None
+            seed_and_step = self.runtime.from_host(numbers, stage, PartitionSpec())
+            inputs.append(Inputs(own, seed_and_step, weight))
+        return inputs
 
     def local_rows(self, batch_size: int) -> list[int]:
         """The rows of a batch that this process's devices work on. It need read no others."""
@@ -119,34 +123,40 @@ class Executor:
         shards = (s.addressable_devices_indices_map(rows.shape).values() for s in shardings)
         return sorted({int(row) for indices in shards for i in indices for row in rows[i].flat})
 
-    def prepare(self, weights: ByUnit) -> ByUnit:
+    def prepare(self, weights: ByBank) -> ByUnit:
         """Every unit's working weights. A tied head borrows the embedding's table."""
         if self.model.tie_embeddings:
             table = self.runtime.call(self.lend_table, weights[EMBEDDING][TABLE])
             table = self.runtime.send(table, self.head.unit.stage)
             weights = weights | {HEAD: weights[HEAD] | {TABLE: table}}
-        stale = (p for name, p in self.programs.items() if not p.is_working(weights[name]))
-        return weights | {
-            p.unit.name: self.runtime.call(p.to_working, weights[p.unit.name]) for p in stale
-        }
+        working = {}
+        for name, p in self.programs.items():
+            own = p.unit.own(weights)
+            working[name] = own if p.is_working(own) else self.runtime.call(p.to_working, own)
+        return working
 
-    def gradients(self, weights: ByUnit, inputs: list[Inputs]) -> tuple[ByUnit, jax.Array]:
-        """The gradients of the batch's summed loss, and the head's tally of loss and tokens."""
+    def no_sums(self, unit: Unit) -> Sums:
+        zeros = np.zeros(unit.mesh.shape["replica"], np.float32)
+        return {name: self.runtime.from_host(zeros, unit.stage, SUMS) for name in unit.sums}
+
+    def gradients(self, weights: ByBank, inputs: list[Inputs]) -> tuple[ByBank, dict[str, Sums]]:
+        """The gradients of what is minimised, times the counted tokens; and each unit's sums.
+
+        A frozen weight has none.
+        """
         step = Step(self, weights, inputs)
         for action in self.own_order:
             step.run(action)
-        return step.finish(), step.tally
+        return step.finish(), step.sums
 
-    def evaluate(self, working: ByUnit, inputs: list[Inputs]) -> jax.Array:
-        """The head's tally for a batch, without dropout, from weights that are prepared."""
-        call, head = self.runtime.call, self.head
-        tally = call(head.empty_tally)
+    def evaluate(self, working: ByUnit, inputs: list[Inputs]) -> Sums:
+        """The head's sums for a batch, without dropout, from weights that are prepared."""
+        head, sums = self.head, self.no_sums(self.head.unit)
         for microbatch in np.arange(self.microbatches, dtype=np.int32):
             x = self.last_layer(working, inputs, microbatch)
-            tally = call(
-                head.evaluate, working[HEAD], x, inputs[head.unit.stage], microbatch, tally
-            )
-        return tally
+            given = working[HEAD], x, inputs[head.unit.stage], microbatch
+            sums = self.runtime.call(head.evaluate, *given, sums)
+        return sums
 
     def last_layer(self, working: ByUnit, inputs: list[Inputs], microbatch: np.int32) -> Any:
         """What the head is given for one microbatch, without dropout."""
@@ -168,11 +178,14 @@ class Executor:
 class Step:
     """One training step under way."""
 
-    def __init__(self, executor: Executor, weights: ByUnit, inputs: list[Inputs]) -> None:
+    def __init__(self, executor: Executor, weights: ByBank, inputs: list[Inputs]) -> None:
         self.executor, self.runtime, self.inputs = executor, executor.runtime, inputs
         self.working = executor.prepare(weights)
-        self.sums = {name: self.runtime.call(p.zeros) for name, p in executor.programs.items()}
-        self.tally = self.runtime.call(executor.head.empty_tally)
+        self.accumulators = {
+            name: self.runtime.call(p.zeros) if p.is_trained else p.unit.gradients
+            for name, p in executor.programs.items()
+        }
+        self.sums = {unit.name: executor.no_sums(unit) for unit in executor.units}
         self.inbox: dict[Action, Any] = {}  # The x, or its gradient, that an action starts from.
         # What F leaves for B, and what B leaves for W, by unit and microbatch.
         self.residuals: dict[tuple[str, int], Residuals] = {}
@@ -196,15 +209,18 @@ class Step:
                 self.inbox[receiver] = self.runtime.send(x, self.executor.stage_of[receiver.chunk])
         self.runtime.pace(x, stage)
 
-    def finish(self) -> ByUnit:
-        """Every unit's gradients. That of a borrowed table goes back to its owner."""
-        programs, call = self.executor.programs, self.runtime.call
+    def finish(self) -> ByBank:
+        """Every bank's gradients. That of a borrowed table goes back to its owner."""
+        call, gradients = self.runtime.call, ByBank()
         self.working.clear()
-        gradients = {name: call(p.reduce, self.sums.pop(name)) for name, p in programs.items()}
-        if self.executor.model.tie_embeddings:
+        for name, programs in self.executor.programs.items():
+            names, accumulator = [b.name for b in programs.unit.banks], self.accumulators.pop(name)
+            own = call(programs.reduce, accumulator) if programs.is_trained else [{} for _ in names]
+            gradients |= dict(zip(names, own, strict=True))
+        if self.executor.model.tie_embeddings and TABLE in gradients[HEAD]:
             borrowed = self.runtime.send(gradients[HEAD].pop(TABLE), self.executor.stage_of[0])
-            own = gradients[EMBEDDING]
-            own[TABLE] = call(self.executor.add_borrowed, own[TABLE], borrowed)
+            lent = gradients[EMBEDDING]
+            lent[TABLE] = call(self.executor.add_borrowed, lent[TABLE], borrowed)
         return gradients
 
     def _made_elsewhere(self, stage: int) -> jax.Array:
@@ -215,36 +231,37 @@ class Step:
     def _forward(self, chunk: int, microbatch: int, x: Any) -> jax.Array:
         for programs in self.executor.chunks[chunk]:
             name, inputs = programs.unit.name, self.inputs[programs.unit.stage]
-            x, self.residuals[name, microbatch] = self.runtime.call(
-                programs.forward, self.working[name], x, inputs, np.int32(microbatch)
-            )
+            given = self.working[name], x, inputs, np.int32(microbatch), self.sums[name]
+            x, self.sums[name], residuals = self.runtime.call(programs.forward, *given)
+            if programs.unit.has_backward:
+                self.residuals[name, microbatch] = residuals
         return x
 
     def _head(self, microbatch: int, x: jax.Array) -> jax.Array:
         head = self.executor.head
         given = self.working[HEAD], x, self.inputs[head.unit.stage], np.int32(microbatch)
-        dx, self.sums[HEAD], self.tally = self.runtime.call(
-            head.forward_and_backward, *given, self.sums[HEAD], self.tally
+        dx, self.accumulators[HEAD], self.sums[HEAD] = self.runtime.call(
+            head.forward_and_backward, *given, self.accumulators[HEAD], self.sums[HEAD]
         )
         return dx
 
     def _backward(self, chunk: int, microbatch: int, dx: Any) -> Any:
-        for programs in reversed(self.executor.chunks[chunk]):
+        for programs in (p for p in reversed(self.executor.chunks[chunk]) if p.unit.has_backward):
             name = programs.unit.name
             saved = self.residuals.pop((name, microbatch)), dx
-            given = self.working[name], *saved, self.sums[name]
-            if chunk in self.executor.split and programs.unit.layers:
-                dx, self.sums[name], rest = self.runtime.call(programs.backward_input, *given)
+            given = self.working[name], *saved, self.accumulators[name]
+            if chunk in self.executor.split and programs.has_w:
+                dx, total, rest = self.runtime.call(programs.backward_input, *given)
                 self.put_off[name, microbatch] = references.resolve(rest, saved)
             else:
-                dx, self.sums[name] = self.runtime.call(programs.backward, *given)
+                dx, total = self.runtime.call(programs.backward, *given)
+            self.accumulators[name] = total
         return dx
 
     def _backward_weights(self, chunk: int, microbatch: int) -> Any:
         done = None
-        for programs in (p for p in self.executor.chunks[chunk] if p.unit.layers):
+        for programs in (p for p in self.executor.chunks[chunk] if p.has_w):
             name = programs.unit.name
-            done, self.sums[name] = self.runtime.call(
-                programs.backward_weights, self.put_off.pop((name, microbatch)), self.sums[name]
-            )
+            given = self.put_off.pop((name, microbatch)), self.accumulators[name]
+            done, self.accumulators[name] = self.runtime.call(programs.backward_weights, *given)
         return done

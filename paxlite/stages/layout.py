@@ -34,6 +34,11 @@ class Layout:
     def num_stages(self) -> int:
         return 1 + max(chunk.stage for chunk in self.chunks)
 
+    @property
+    def meshes(self) -> list[range]:
+        """The stages that share a mesh, and with it their programs. Here, none do."""
+        return [range(stage, stage + 1) for stage in range(self.num_stages)]
+
     def chunks_on(self, stage: int) -> list[int]:
         return [index for index, chunk in enumerate(self.chunks) if chunk.stage == stage]
 
@@ -44,6 +49,14 @@ class Layout:
         return self.chunks[self.chunks_on(stage)[0]].policy
 
 
+class OneProgramLayout(Layout):
+    """Chunks that are all alike, which the `Pipeline` layer runs inside a single program."""
+
+    @property
+    def meshes(self) -> list[range]:
+        return [range(self.num_stages)]
+
+
 def round_and_round(stages: int, passes: int) -> list[int]:
     """Each chunk's stage, when every pass starts from the first."""
     return [*range(stages)] * passes
@@ -52,25 +65,3 @@ def round_and_round(stages: int, passes: int) -> list[int]:
 def there_and_back(stages: int, passes: int) -> list[int]:
     """Each chunk's stage, when every other pass runs backwards: a V."""
     return [stage for turn in range(passes) for stage in range(stages)[:: -1 if turn % 2 else 1]]
-
-
-def balanced_split(
-    num_layers: int, route: Sequence[int], layer_costs: Sequence[float], head_cost: float
-) -> list[int]:
-    """The layer counts that make the slowest stage fastest. A layer's cost depends on its stage.
-
-    A tie goes to the later chunk, which has fewer microbatches in flight.
-    """
-    split, load = [0] * len(route), [0.0] * len(layer_costs)
-    load[route[-1]] = head_cost
-
-    def loads_with_one_more(chunk: int) -> tuple[float, float, int]:
-        cost = layer_costs[route[chunk]]
-        own = split[chunk] * cost + head_cost * (chunk == len(route) - 1)
-        return load[route[chunk]] + cost, own, -chunk
-
-    for _ in range(num_layers):
-        chunk = min(range(len(route)), key=loads_with_one_more)
-        split[chunk] += 1
-        load[route[chunk]] += layer_costs[route[chunk]]
-    return split

@@ -8,7 +8,8 @@ from paxlite.errors import InputError, Natural, SmallCount, blamed_on_input
 from paxlite.policy import CheckpointPolicy, Policy, one_for_each_stage
 from paxlite.stages import schedules, simulator
 from paxlite.stages.actions import Action, Kind, Schedule, Work
-from paxlite.stages.layout import Layout, balanced_split, round_and_round, there_and_back
+from paxlite.stages.balance import Split, balanced_split
+from paxlite.stages.layout import Layout, OneProgramLayout, round_and_round, there_and_back
 
 ScheduleName = Literal["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv", "spmd"]
 Generator = Callable[[Layout, int], Schedule]
@@ -31,15 +32,23 @@ class Model(Protocol):
     @property
     def num_layers(self) -> int: ...
     @property
-    def head_flops(self) -> int: ...
-    def pass_flops(self, policy: Policy) -> tuple[float, float, float]: ...
+    def head_flops(self) -> float: ...
+    def layer_flops(self, policy: Policy) -> Sequence[Work]: ...
+    def difference(self, one: int, other: int) -> str | None: ...
 
 
 def work_of(layout: Layout, model: Model) -> list[Work]:
     """Each chunk's FLOPs for a token. The head goes both ways at once, in the last forward."""
-    work = [Work(*(len(c.layers) * n for n in model.pass_flops(c.policy))) for c in layout.chunks]
-    work[-1] = work[-1]._replace(forward=work[-1].forward + 3 * model.head_flops)
+    flops = {policy: model.layer_flops(policy) for policy in {c.policy for c in layout.chunks}}
+    work = [Work.total(flops[c.policy][layer] for layer in c.layers) for c in layout.chunks]
+    work[-1] = work[-1]._replace(forward=work[-1].forward + model.head_flops)
     return work
+
+
+def split_by_cost(model: Model, route: Sequence[int], policies: Sequence[Policy]) -> Split:
+    """For stages with these policies."""
+    costs = [[sum(work) for work in model.layer_flops(policy)] for policy in policies]
+    return balanced_split(route, costs, model.head_flops)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +79,6 @@ class Pipelining:
     gather_weights_once: bool = False
 
     @property
-    def one_program(self) -> bool:
-        """Whether the `Pipeline` layer does the pipelining, inside a single program."""
-        return self.schedule == "spmd"
-
-    @property
     def goes_by_cost(self) -> bool:
         return self.schedule in _BY_COST
 
@@ -99,14 +103,12 @@ class Pipelining:
                 "NUM_LAYERS",
                 "NUM_STAGES",
             )
-        elif self.one_program:
-            split = tuple(balanced_split(model.num_layers, self.route, [1] * self.num_stages, 0))
-        else:
-            costs = [sum(model.pass_flops(policy)) for policy in policies]
-            split = tuple(balanced_split(model.num_layers, self.route, costs, 3 * model.head_flops))
-        if self.one_program:
-            self._check_uniform(split, policies)
-        return Layout.of(split, self.route, policies)
+        if self.schedule != "spmd":
+            split = split or split_by_cost(model, self.route, policies)
+            return Layout.of(split, self.route, policies)
+        split = split or balanced_split(self.route, [[1] * model.num_layers] * self.num_stages, 0)
+        self._check_uniform(split, policies, model)
+        return OneProgramLayout.of(split, self.route, policies)
 
     def actions(self, layout: Layout, work: Sequence[Work]) -> Schedule:
         """The schedule for chunks that cost `work`, checked."""
@@ -155,7 +157,7 @@ class Pipelining:
             )
 
     @staticmethod
-    def _check_uniform(split: tuple[int, ...], policies: tuple[Policy, ...]) -> None:
+    def _check_uniform(split: Split, policies: tuple[Policy, ...], model: Model) -> None:
         why = "PIPELINE_SCHEDULE 'spmd' runs one function on every stage, so it needs"
         if len(set(split)) > 1:
             raise InputError(
@@ -170,3 +172,11 @@ class Pipelining:
                 "PIPELINE_SCHEDULE",
                 "CHECKPOINT_POLICY",
             )
+        for layer in range(split[0], model.num_layers):
+            if difference := model.difference(layer % split[0], layer):
+                raise InputError(
+                    f"{why} chunks that are alike. With {split[0]} layers in each, layers "
+                    f"{layer % split[0]} and {layer} stand in the same place, but {difference}. "
+                    "Use '1f1b', or chunks that each hold whole turns of the pattern.",
+                    *("PIPELINE_SCHEDULE", "BLOCK", "FIRST_BLOCKS", "FROZEN", "PARAMETER_GROUPS"),
+                )

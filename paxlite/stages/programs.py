@@ -1,6 +1,6 @@
 """The compiled programs of one unit.
 
-Activations have a leading replica axis, R, and so do the accumulated gradients. So each replica
+Activations have a leading replica axis, R, and so do the sums and the gradients. So each replica
 adds up its own microbatches, and plain data parallelism costs one reduction a step.
 """
 
@@ -11,17 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from paxlite import trees
 from paxlite.data.batch import Batch
 from paxlite.hardware.compiler_options import Options
-from paxlite.layers import loss
+from paxlite.layers import contract, loss
+from paxlite.layers.contract import ModelCall, Sums
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.stack import Weights, take
 from paxlite.stages import references, split_backward
-from paxlite.stages.runtime import Program
+from paxlite.stages.runtime import Program, Role
 from paxlite.stages.units import Unit, shardings, with_axis
 
 ACTIVATIONS = PartitionSpec("replica", "data")  # [R, B, T, D]
 MICROBATCHES = PartitionSpec(None, "replica", "data")  # [M, R, B, T]
+SUMS = PartitionSpec("replica")  # [R]
 
 Residuals = Any  # What `jax.vjp` returns: a tree of the arrays that the backward pass needs.
 
@@ -31,6 +34,12 @@ class Inputs(NamedTuple):
 
     batch: Batch  # Each field is [M, R, B, T].
     seed_and_step: jax.Array
+    sown_weight: Any = None  # See `sown_weight`. Only where a loss is sown.
+
+
+def sown_weight(batch: Batch) -> jax.Array:
+    """What makes a sown loss a mean over positions, once the update has divided by the tokens."""
+    return jnp.maximum(batch.counted.sum(), 1) / jnp.maximum(batch.real_positions, 1)
 
 
 class Programs:
@@ -39,25 +48,30 @@ class Programs:
     def __init__(self, model: LanguageModel, unit: Unit, compiler_options: Options) -> None:
         self.model, self.unit, self.compiler_options = model, unit, compiler_options
         self.replicas = unit.mesh.shape["replica"]
+        self.is_trained = bool(jax.tree.leaves(unit.gradients))
         self.unstacked = isinstance(unit.working, list)
         # The replica axis goes inside a layer axis, where a scan under `vmap` would move it anyway.
         self.replica_axis = 1 if unit.layers and not self.unstacked else 0
         self.activations = NamedSharding(unit.mesh, ACTIVATIONS)
+        self.sums = NamedSharding(unit.mesh, SUMS)
         self.accumulators = shardings(self.per_replica(unit.gradients))
 
-        self.to_working = self._program(self._to_working, shardings(unit.working))
-        self.zeros = self._program(self._zeros, self.accumulators)
-        stored = shardings(unit.stored if unit.layers else unit.gradients)
-        self.reduce = self._program(self._reduce, stored)
+        self.to_working = self._program(self._to_working, Role.PREPARE, shardings(unit.working))
+        self.zeros = self._program(self._zeros, Role.OTHER, self.accumulators)
+        stored = tuple(bank.trained(bank.stored) for bank in unit.banks)
+        reduced = shardings(stored if unit.layers else unit.gradients)
+        self.reduce = self._program(self._reduce, Role.OTHER, reduced)
 
     def is_working(self, weights: Weights) -> bool:
         """Whether stored weights can be used as they are, without a copy."""
         form = lambda w: (w.dtype, w.sharding.shard_shape(w.shape))
         return jax.tree.map(form, weights) == jax.tree.map(form, self.unit.working)
 
-    def _program(self, function: Callable[..., Any], outputs: Any, **options: Any) -> Program:
+    def _program(
+        self, function: Callable[..., Any], role: Role, outputs: Any, **options: Any
+    ) -> Program:
         where = self.unit.name, self.unit.stage, self.unit.mesh
-        return Program(function, *where, self.compiler_options, outputs, **options)
+        return Program(function, *where, self.compiler_options, outputs, role=role, **options)
 
     def per_replica(self, shapes: Any) -> Any:
         add_axis = lambda shape: with_axis(shape, self.replica_axis, self.replicas, "replica")
@@ -65,7 +79,7 @@ class Programs:
 
     def _to_working(self, weights: Weights) -> Weights:
         if self.unstacked:
-            weights = [take(weights, i) for i in range(len(self.unit.layers))]
+            weights = [take(weights, i) for i in range(len(self.unit.working))]
         return jax.tree.map(lambda w, shape: w.astype(shape.dtype), weights, self.unit.working)
 
     def _zeros(self) -> Weights:
@@ -77,49 +91,70 @@ class Programs:
         sums = jax.tree.map(lambda a: a.sum(self.replica_axis), accumulator)
         return jax.tree.map(lambda *layers: jnp.stack(layers), *sums) if self.unstacked else sums
 
+    def _of_trained(self, function: Callable[..., Any], weights: Weights) -> tuple[Any, Weights]:
+        """`function(weights, x)` as one of the trained weights and x, and those weights."""
+        of_trained = lambda part, x: function(trees.replaced(weights, trees.by_name(part)), x)
+        return of_trained, trees.replaced(self.unit.gradients, trees.by_name(weights))
+
     def _over_replicas(self, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
         axis_name = "replica" if self.replicas > 1 else None
         return jax.vmap(function, in_axes, spmd_axis_name=axis_name)
 
 
 class LayerPrograms(Programs):
-    """The embedding's or a chunk's. For the embedding, `x` is None."""
+    """The embedding's or a run's. For the embedding, `x` is None."""
 
     def __init__(self, model: LanguageModel, unit: Unit, compiler_options: Options) -> None:
         super().__init__(model, unit, compiler_options)
-        dx = self.activations if unit.layers else NamedSharding(unit.mesh, PartitionSpec())
-        done, sums = NamedSharding(unit.mesh, PartitionSpec()), self.accumulators
-        self.forward = self._program(self._forward, (self.activations, None))
-        self.backward = self._program(self._backward, (dx, sums), donate=3)
-        self.backward_input = self._program(self._backward_input, (dx, sums, None), donate=3)
-        self.backward_weights = self._program(self._backward_weights, (done, sums), donate=1)
-        self.evaluate = self._program(self._evaluate, self.activations)
+        self.has_w = bool(unit.layers) and self.is_trained  # If the schedule has any.
+        self.losses = [name for name in unit.sums if contract.is_loss(name) and unit.has_backward]
+        done, totals = NamedSharding(unit.mesh, PartitionSpec()), self.accumulators
+        y, dx = self.activations, self.activations if unit.layers else done
+        self.forward = self._program(self._forward, Role.FORWARD, (y, self.sums, None))
+        self.backward = self._program(self._backward, Role.BACKWARD, (dx, totals), donate=3)
+        self.backward_input = self._program(
+            self._backward_input, Role.BACKWARD, (dx, totals, None), donate=3
+        )
+        self.backward_weights = self._program(
+            self._backward_weights, Role.WEIGHTS, (done, totals), donate=1
+        )
+        self.evaluate = self._program(self._evaluate, Role.OTHER, y)
 
     def _forward(
-        self, weights: Weights, x: Any, inputs: Inputs, microbatch: jax.Array
-    ) -> tuple[jax.Array, Residuals]:
+        self, weights: Weights, x: Any, inputs: Inputs, microbatch: jax.Array, sums: Sums
+    ) -> tuple[jax.Array, Sums, Residuals]:
         seed, step = inputs.seed_and_step
         key = self.model.dropout_key(jax.random.key(seed), step)
-        weights = self._spread(weights)
-        y, pullback = jax.vjp(self._function(inputs, microbatch, key), weights, x)
-        return y, references.refer(pullback, weights)
+        function, weights = self._function(inputs, microbatch, key), self._spread(weights)
+        if not self.unit.has_backward:
+            y, own = function(weights, x)
+            return y, _add(sums, own), None
+
+        def with_losses(weights: Weights, x: Any) -> tuple[tuple[jax.Array, Sums], Sums]:
+            y, own = function(weights, x)
+            return (y, {name: inputs.sown_weight * own[name] for name in self.losses}), own
+
+        (y, _), pullback, own = jax.vjp(*self._of_trained(with_losses, weights), x, has_aux=True)
+        return y, _add(sums, own), references.refer(pullback, weights)
+
+    def _pulled_back(self, weights: Weights, residuals: Residuals, dy: jax.Array) -> Any:
+        """The gradients by x and by the trained weights, from `dy` and the unit's own losses."""
+        seeds = {name: jnp.ones(self.replicas) for name in self.losses}
+        d_weights, dx = references.resolve(residuals, weights)((dy, seeds))
+        return dx, d_weights
 
     def _backward(
         self, weights: Weights, residuals: Residuals, dy: jax.Array, accumulator: Weights
     ) -> tuple[Any, Weights]:
-        d_weights, dx = references.resolve(residuals, self._spread(weights))(dy)
+        dx, d_weights = self._pulled_back(self._spread(weights), residuals, dy)
         return _done() if dx is None else dx, _add(accumulator, d_weights)
 
     def _backward_input(
         self, weights: Weights, residuals: Residuals, dy: jax.Array, accumulator: Weights
     ) -> tuple[jax.Array, Weights, Any]:
         """B. The rest of the backward pass refers to the residuals and `dy` that it needs."""
-        weights = self._spread(weights)
-
-        def backward(weights: Weights, residuals: Residuals, dy: jax.Array) -> tuple[Any, Weights]:
-            return references.resolve(residuals, weights)(dy)[::-1]
-
-        dx, d_weights, rest = split_backward.start(backward, weights, residuals, dy)
+        given = self._spread(weights), residuals, dy
+        dx, d_weights, rest = split_backward.start(self._pulled_back, *given)
         return dx, _add(accumulator, d_weights), references.refer(rest, (residuals, dy))
 
     def _backward_weights(self, rest: Any, accumulator: Weights) -> Any:
@@ -127,18 +162,19 @@ class LayerPrograms(Programs):
         return _done(), _add(accumulator, rest())
 
     def _evaluate(self, weights: Weights, x: Any, inputs: Inputs, microbatch: jax.Array) -> Any:
-        return self._function(inputs, microbatch, key=None)(self._spread(weights), x)
+        return self._function(inputs, microbatch, key=None)(self._spread(weights), x)[0]
 
     def _function(
         self, inputs: Inputs, microbatch: jax.Array, key: jax.Array | None
-    ) -> Callable[[Weights, Any], jax.Array]:
+    ) -> Callable[[Weights, Any], tuple[jax.Array, Sums]]:
         """The unit on one microbatch, as a function of each replica's weights and `x`."""
         batch = jax.tree.map(lambda field: field[microbatch], inputs.batch)
         replicas, rows = batch.tokens.shape[:2]
         first_rows = (microbatch * replicas + jnp.arange(replicas)) * rows
 
-        def one_replica(weights: Weights, x: Any, batch: Batch, first_row: jax.Array) -> jax.Array:
-            return self.unit.apply(weights, x, batch, self.model.call(batch, first_row, key))
+        def one_replica(weights: Weights, x: Any, batch: Batch, first_row: jax.Array) -> Any:
+            y, sown = self.unit.apply(weights, x, batch, ModelCall.of(batch, first_row, key))
+            return y, contract.sums_of(sown, batch)
 
         every_replica = self._over_replicas(one_replica, (self.replica_axis, 0, 0, 0))
         return lambda weights, x: every_replica(weights, x, batch, first_rows)
@@ -154,19 +190,13 @@ class LayerPrograms(Programs):
 
 
 class HeadPrograms(Programs):
-    """The head's. Each adds to `tally`, which holds each replica's loss and count of tokens."""
-
     def __init__(self, model: LanguageModel, unit: Unit, compiler_options: Options) -> None:
         super().__init__(model, unit, compiler_options)
-        tally = NamedSharding(unit.mesh, PartitionSpec("replica"))
-        self.empty_tally = self._program(self._empty_tally, tally)
+        results = self.activations, self.accumulators, self.sums
         self.forward_and_backward = self._program(
-            self._forward_and_backward, (self.activations, self.accumulators, tally), donate=4
+            self._forward_and_backward, Role.FORWARD, results, donate=4
         )
-        self.evaluate = self._program(self._evaluate, tally)
-
-    def _empty_tally(self) -> jax.Array:
-        return jnp.zeros((self.replicas, 2))
+        self.evaluate = self._program(self._evaluate, Role.OTHER, self.sums)
 
     def _forward_and_backward(
         self,
@@ -175,25 +205,28 @@ class HeadPrograms(Programs):
         inputs: Inputs,
         microbatch: jax.Array,
         accumulator: Weights,
-        tally: jax.Array,
-    ) -> tuple[jax.Array, Weights, jax.Array]:
+        sums: Sums,
+    ) -> tuple[jax.Array, Weights, Sums]:
         def one_replica(part: loss.Slice, accumulator: Weights) -> tuple[Any, ...]:
-            return loss.loss_sum_and_gradients(
-                self.model.logits, weights, part, self._slice_length(x), accumulator
+            return self.model.objective.sums_and_gradients(
+                *self._of_trained(self._logits, weights), part, self._slice_length(x), accumulator
             )
 
         part = self._with_targets(x, inputs, microbatch)
-        loss_R, dx, accumulator = self._over_replicas(one_replica)(part, accumulator)
-        return dx, accumulator, self._add(tally, loss_R, part)
+        own, dx, accumulator = self._over_replicas(one_replica)(part, accumulator)
+        return dx, accumulator, _add(sums, own)
 
     def _evaluate(
-        self, weights: Weights, x: jax.Array, inputs: Inputs, microbatch: jax.Array, tally: Any
-    ) -> jax.Array:
-        def one_replica(part: loss.Slice) -> jax.Array:
-            return loss.loss_sum(self.model.logits, weights, part, self._slice_length(x))
+        self, weights: Weights, x: jax.Array, inputs: Inputs, microbatch: jax.Array, sums: Sums
+    ) -> Sums:
+        def one_replica(part: loss.Slice) -> Sums:
+            return self.model.objective.sums(self._logits, weights, part, self._slice_length(x))
 
         part = self._with_targets(x, inputs, microbatch)
-        return self._add(tally, self._over_replicas(one_replica)(part), part)
+        return _add(sums, self._over_replicas(one_replica)(part))
+
+    def _logits(self, weights: Weights, x: jax.Array) -> jax.Array:
+        return self.unit.apply(weights, x)[0]
 
     def _slice_length(self, x_RBTD: jax.Array) -> int:
         rows_on_a_device = x_RBTD.shape[1] // self.unit.mesh.shape["data"]
@@ -203,14 +236,10 @@ class HeadPrograms(Programs):
     def _with_targets(x: jax.Array, inputs: Inputs, microbatch: jax.Array) -> loss.Slice:
         return x, inputs.batch.targets[microbatch], inputs.batch.counted[microbatch]
 
-    @staticmethod
-    def _add(tally: jax.Array, loss_R: jax.Array, part: loss.Slice) -> jax.Array:
-        return tally + jnp.stack([loss_R, part[2].sum(axis=(1, 2))], axis=1)
 
-
-def _add(accumulator: Weights, gradients: Weights) -> Weights:
-    """A gradient that is None is left to another program."""
-    return jax.tree.map(lambda total, g: total if g is None else total + g, accumulator, gradients)
+def _add(totals: Any, more: Any) -> Any:
+    """What is None in `more` is left to another program."""
+    return jax.tree.map(lambda total, part: total if part is None else total + part, totals, more)
 
 
 def _done() -> jax.Array:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import enum
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -40,6 +41,16 @@ def device_errors(stage: int | None = None) -> Iterator[None]:
         raise OutOfMemoryError(stage, reason[:300].rstrip(".")) from error
 
 
+class Role(enum.Enum):
+    """What a program does in a step. A step calls one program of a unit in each but the last."""
+
+    PREPARE = enum.auto()  # Makes the working weights.
+    FORWARD = enum.auto()  # The head's goes backward too.
+    BACKWARD = enum.auto()
+    WEIGHTS = enum.auto()
+    OTHER = enum.auto()  # Once a step or outside one. It keeps nothing for a later action.
+
+
 class Program:
     """A function that is compiled for one stage's mesh, and always given the same shapes."""
 
@@ -51,6 +62,8 @@ class Program:
         mesh: Mesh,
         compiler_options: Options,
         outputs: Any,
+        *,
+        role: Role,
         donate: int | tuple[int, ...] = (),
     ) -> None:
         """`outputs` are the results' shardings. Where one is None, the compiler chooses."""
@@ -59,8 +72,9 @@ class Program:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 return function(*args)
 
-        self.kind, self.owner, self.stage = function.__name__.strip("_"), owner, stage
-        on_mesh.__name__ = f"{self.kind} {owner}".replace(" ", "_").replace("-", "_to_")
+        self.name, self.owner = function.__name__.strip("_"), owner
+        self.stage, self.role = stage, role
+        on_mesh.__name__ = f"{self.name} {owner}".replace(" ", "_").replace("-", "_to_")
         self.outputs = outputs
         self.jitted = jax.jit(
             on_mesh,

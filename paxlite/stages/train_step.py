@@ -14,49 +14,42 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from paxlite import trees
 from paxlite.data.batch import Batch
+from paxlite.layers.contract import Sums
+from paxlite.layers.loss import TOKENS
 from paxlite.layers.stack import Weights
 from paxlite.optimizer import shadows
-from paxlite.optimizer.groups import Assignment
 from paxlite.optimizer.rule import Optimizer
 from paxlite.stages.actions import Kind
-from paxlite.stages.executor import ByUnit, Executor
+from paxlite.stages.executor import ByBank, Executor
 from paxlite.stages.programs import Inputs
 from paxlite.stages.rehearsal import Compilation, Rehearsal
-from paxlite.stages.runtime import Program
-from paxlite.stages.units import HEAD, Shapes, Unit, shardings
+from paxlite.stages.runtime import Program, Role
+from paxlite.stages.summary import GRAD_NORM, Ledger, Summary, is_finite
+from paxlite.stages.trainee import HEAD
+from paxlite.stages.units import Bank, Shapes, shardings
 
 
 class UnitState(NamedTuple):
     """For layers, every leaf of both has the layer axis first."""
 
     weights: Weights
-    optimizer: optax.OptState
+    optimizer: optax.OptState | None  # For the weights that are trained.
 
 
-State = dict[str, UnitState]  # By the unit's name.
-
-
-class Summary(NamedTuple):
-    """A step's figures, from before its update. Every stage has the same ones."""
-
-    loss: Any
-    tokens: Any  # Those that the loss counts.
-    prompt_tokens: Any
-    grad_norm: Any
-    learning_rate: Any
-    skipped: Any
+State = dict[str, UnitState]  # By the bank's name.
 
 
 class TrainStep:
     def __init__(self, executor: Executor, optimizer: Optimizer, seed: int) -> None:
         self.executor, self.optimizer, self.seed = executor, optimizer, seed
-        self.shapes = {unit.name: self._state_shapes(unit) for unit in executor.units}
+        self.shapes = {bank.name: self._state_shapes(bank) for bank in executor.banks}
+        self.ledger = Ledger(executor.trainee)
         self._stages = [_Stage(self, stage) for stage in range(len(executor.meshes))]
         everywhere = NamedSharding(executor.meshes[0], PartitionSpec())
-        options = executor.compiler_options
-        self._total = Program(_total, "stages", 0, executor.meshes[0], options, everywhere)
+        first = "stages", 0, executor.meshes[0], executor.compiler_options
+        self._total = Program(_total, *first, everywhere, role=Role.OTHER)
 
-    def init(self, weights: ByUnit | None = None) -> State:
+    def init(self, weights: ByBank | None = None) -> State:
         """A new state, from `weights` if given. Each stage makes its part on its own devices."""
         seed, call = np.uint32(self.seed), self.executor.runtime.call
         parts = (call(s.init, seed, weights and s.own(weights)) for s in self._stages)
@@ -65,18 +58,19 @@ class TrainStep:
     def __call__(self, state: State, batch: Batch, steps_taken: int) -> tuple[State, Summary]:
         """Dispatches a step, and waits for none of it. `state` is used up."""
         inputs = self.executor.place(batch, self.seed, steps_taken)
-        gradients, tally = self.executor.gradients(weights_of(state), inputs)
-        return self.update(state, gradients, tally, inputs)
+        gradients, sums = self.executor.gradients(weights_of(state), inputs)
+        return self.update(state, gradients, sums, inputs)
 
     def update(
-        self, state: State, gradients: ByUnit, tally: jax.Array, inputs: list[Inputs]
+        self, state: State, gradients: ByBank, sums: dict[str, Sums], inputs: list[Inputs]
     ) -> tuple[State, Summary]:
-        """Applies the gradients of a summed loss."""
+        """Applies what `Executor.gradients` gives."""
         runtime = self.executor.runtime
         shares = []
         for stage, given in zip(self._stages, inputs, strict=True):
-            at_head = (tally, given.batch) if HEAD in stage.units else None
-            shares.append(runtime.call(stage.share, stage.own(gradients), at_head))
+            own_sums = [sums[name] for name in stage.units]
+            batch = given.batch if HEAD in stage.units else None
+            shares.append(runtime.call(stage.share, stage.own(gradients), own_sums, batch))
         # Summed in one place, so that every stage has the same figures to the bit.
         total = runtime.call(self._total, [runtime.send(share, 0) for share in shares])
         totals = [runtime.send(total, number) for number in range(len(self._stages))]
@@ -89,7 +83,7 @@ class TrainStep:
             summaries += [summary] * runtime.is_local(stage.update.stage)
         return new_state, summaries[0]
 
-    def evaluation_weights(self, state: State) -> ByUnit:
+    def evaluation_weights(self, state: State) -> ByBank:
         """The weights that the optimizer means to be used. For most, those of `state` itself."""
         weights = weights_of(state)
         for stage in self._stages:
@@ -115,103 +109,87 @@ class TrainStep:
         for program, executable in compilation.executables().items():
             program.run = executable
 
-    def init_optimizer(self, unit: Unit, weights: Weights) -> optax.OptState:
-        init = functools.partial(self.optimizer.init, self.assignment(unit))
-        return _layer_by_layer(unit, init)(weights)
+    def init_optimizer(self, bank: Bank, weights: Weights) -> optax.OptState | None:
+        init = functools.partial(self.optimizer.init, bank.assignment)
+        return _layer_by_layer(bank, init)(bank.trained(weights))
 
-    def assignment(self, unit: Unit) -> Assignment:
-        owners = [f"layers/{layer}" for layer in unit.layers] or [unit.name]
-        (assignment,) = {self.optimizer.assignment(owner, unit.stored) for owner in owners}
-        return assignment
-
-    def _state_shapes(self, unit: Unit) -> UnitState:
+    def _state_shapes(self, bank: Bank) -> UnitState:
         """A moment is sharded like the weight whose path and shape it has; the rest is small."""
-        weights = dict(jax.tree.leaves_with_path(unit.stored))
-        small = NamedSharding(unit.mesh, PartitionSpec("stage") if unit.layers else PartitionSpec())
+        weights = dict(jax.tree.leaves_with_path(bank.stored))
+        small = NamedSharding(bank.mesh, PartitionSpec("stage") if bank.layers else PartitionSpec())
 
         def place(path: tuple[Any, ...], leaf: Any) -> Shapes:
             owners = (weights.get(path[i:]) for i in range(len(path)))
             like = (w.sharding for w in owners if w is not None and w.shape == leaf.shape)
             where = next(like, small)
-            if where is not small and self.optimizer.is_offloaded(unit.stage):
+            if where is not small and self.optimizer.is_offloaded(bank.stage):
                 where = where.with_memory_kind("pinned_host")
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
 
-        moments = jax.eval_shape(functools.partial(self.init_optimizer, unit), unit.stored)
-        return UnitState(unit.stored, jax.tree.map_with_path(place, moments))
+        moments = jax.eval_shape(functools.partial(self.init_optimizer, bank), bank.stored)
+        return UnitState(bank.stored, jax.tree.map_with_path(place, moments))
 
 
 class _Stage:
-    """The programs that work on all of one stage's units."""
+    """The programs that work on all of one stage's banks."""
 
     def __init__(self, step: TrainStep, stage: int) -> None:
         self.step, mesh = step, step.executor.meshes[stage]
-        self.units = {unit.name: unit for unit in step.executor.units if unit.stage == stage}
+        self.units = [unit.name for unit in step.executor.units if unit.stage == stage]
+        self.banks = {bank.name: bank for bank in step.executor.banks if bank.stage == stage}
         state, everywhere = shardings(self.own(step.shapes)), NamedSharding(mesh, PartitionSpec())
-        here = f"stage {stage}", stage, mesh, step.executor.compiler_options
-        self.init = Program(self._init, *here, state, donate=1)
-        self.share = Program(self._share, *here, everywhere)
-        self.update = Program(self._update, *here, (state, everywhere), donate=0)
-        self.evaluation_weights = Program(self._evaluation_weights, *here, weights_of(state))
+
+        def program(function: Callable[..., Any], outputs: Any, **options: Any) -> Program:
+            here = f"stage {stage}", stage, mesh, step.executor.compiler_options
+            return Program(function, *here, outputs, role=Role.OTHER, **options)
+
+        self.init = program(self._init, state, donate=1)
+        self.share = program(step.ledger.share, everywhere)
+        self.update = program(self._update, (state, everywhere), donate=0)
+        self.evaluation_weights = program(self._evaluation_weights, weights_of(state))
         self.has_shadows = any(shadows.find(trees.by_name(s.optimizer)) for s in state.values())
 
-    def own(self, by_unit: dict[str, Any]) -> dict[str, Any]:
-        return {name: by_unit[name] for name in self.units}
+    def own(self, by_bank: dict[str, Any]) -> dict[str, Any]:
+        return {name: by_bank[name] for name in self.banks}
 
-    def _init(self, seed: jax.Array, given: ByUnit | None) -> State:
+    def _init(self, seed: jax.Array, given: ByBank | None) -> State:
         key = jax.random.key(seed)
-        weights = given or {name: nn.meta.unbox(u.init(key)) for name, u in self.units.items()}
+        weights = given or {name: nn.meta.unbox(b.init(key)) for name, b in self.banks.items()}
         return {
-            name: UnitState(weights[name], self.step.init_optimizer(unit, weights[name]))
-            for name, unit in self.units.items()
+            name: UnitState(weights[name], self.step.init_optimizer(bank, weights[name]))
+            for name, bank in self.banks.items()
         }
-
-    @staticmethod
-    def _share(gradients: ByUnit, at_head: tuple[jax.Array, Batch] | None) -> jax.Array:
-        """This stage's share of the summed loss, both counts of tokens and the squared norm."""
-        sums = jnp.zeros(3)
-        if at_head:
-            tally, batch = at_head
-            sums = jnp.append(tally.sum(axis=0), batch.prompt_tokens)
-        return jnp.append(sums, optax.tree.norm(gradients, squared=True))
 
     def _update(
-        self, state: State, gradients: ByUnit, totals: jax.Array, seed_and_step: jax.Array
+        self, state: State, gradients: ByBank, total: jax.Array, seed_and_step: jax.Array
     ) -> tuple[State, Summary]:
-        optimizer = self.step.optimizer
-        loss_sum, tokens, prompt_tokens, squared_norm = totals
-        per_token = 1 / jnp.maximum(tokens, 1)
-        loss, norm = loss_sum * per_token, jnp.sqrt(squared_norm) * per_token
-        scale = per_token
+        optimizer, summary = self.step.optimizer, self.step.ledger.summary(total)
+        scale, finite = 1 / jnp.maximum(summary[TOKENS], 1), is_finite(summary)
         if optimizer.clip_norm is not None:
-            scale *= optimizer.clip_norm / jnp.maximum(norm, optimizer.clip_norm)
+            scale *= optimizer.clip_norm / jnp.maximum(summary[GRAD_NORM], optimizer.clip_norm)
         learning_rate = jnp.float32(optimizer.schedule(seed_and_step[1].astype(jnp.int32)))
-        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
 
-        def update(assignment: Assignment, old: UnitState, gradient_sums: Weights) -> UnitState:
+        def update(bank: Bank, whole: UnitState, gradient_sums: Weights) -> UnitState:
+            old = UnitState(bank.trained(whole.weights), whole.optimizer)
             clipped = jax.tree.map(lambda g, w: (g * scale).astype(w.dtype), gradient_sums, old[0])
-            clipped, own = (trees.selected(t, assignment.trained) for t in (clipped, old.weights))
             changes, moments = optimizer.update(
-                assignment, clipped, old.optimizer, own, learning_rate
+                bank.assignment, clipped, old.optimizer, old.weights, learning_rate
             )
-            moved = trees.by_name(optax.apply_updates(own, changes))
-            new = UnitState(trees.replaced(old.weights, moved), moments)
-            return jax.tree.map(lambda a, b: jnp.where(finite, a, b).astype(b.dtype), new, old)
+            new = UnitState(optax.apply_updates(old.weights, changes), moments)
+            new = jax.tree.map(lambda a, b: jnp.where(finite, a, b).astype(b.dtype), new, old)
+            return new._replace(weights=trees.replaced(whole.weights, trees.by_name(new.weights)))
 
-        state = self._on_devices(state)
-        new_state = {
-            name: _layer_by_layer(unit, functools.partial(update, self.step.assignment(unit)))(
-                state[name], gradients[name]
-            )
-            for name, unit in self.units.items()
-        }
-        return new_state, Summary(loss, tokens, prompt_tokens, norm, learning_rate, ~finite)
+        state, new_state = self._on_devices(state), {}
+        for name, bank in self.banks.items():
+            of_each_layer = _layer_by_layer(bank, functools.partial(update, bank))
+            new_state[name] = of_each_layer(state[name], gradients[name])
+        return new_state, summary | {"learning_rate": learning_rate, "skipped": ~finite}
 
-    def _evaluation_weights(self, state: State) -> ByUnit:
+    def _evaluation_weights(self, state: State) -> ByBank:
         state = self._on_devices(state)
         return {
-            name: _layer_by_layer(unit, shadows.evaluation_weights)(*state[name])
-            for name, unit in self.units.items()
+            name: _layer_by_layer(bank, shadows.evaluation_weights)(*state[name])
+            for name, bank in self.banks.items()
         }
 
     def _on_devices(self, state: State) -> State:
@@ -224,10 +202,10 @@ def _total(shares: list[jax.Array]) -> jax.Array:
     return sum(shares[1:], start=shares[0])
 
 
-def _layer_by_layer(unit: Unit, function: Callable[..., Any]) -> Callable[..., Any]:
+def _layer_by_layer(bank: Bank, function: Callable[..., Any]) -> Callable[..., Any]:
     """Hides the stacking from the optimizer, which would change what LAMB or Adafactor computes."""
-    return jax.vmap(function, axis_size=len(unit.layers)) if unit.layers else function
+    return jax.vmap(function, axis_size=len(bank.layers)) if bank.layers else function
 
 
-def weights_of(state: State) -> ByUnit:
-    return {name: unit.weights for name, unit in state.items()}
+def weights_of(state: State) -> ByBank:
+    return {name: own.weights for name, own in state.items()}

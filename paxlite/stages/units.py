@@ -1,141 +1,215 @@
-"""Cuts a model along its layout into units: the embedding, the chunks of layers, and the head.
+"""Cuts a model along its layout into units: the embedding, the runs of layers, and the head.
 
-A unit has weights of its own on one mesh. They have two forms. The stored form is what the
-optimizer updates: float32, and for layers, stacked on one leading axis. The working form is made
-from it once a step: cast for the products, unstacked if the layers are unrolled, and gathered if
-FSDP is to do that only once.
+A unit is what has programs of its own, on one mesh. Its weights lie in banks: one for each place
+in its run's period, with the layers that stand there stacked on a leading axis. A bank has the
+stored form, which the optimizer updates, in float32. The working form is made from a unit's banks
+once a step: cast for the products, unstacked if the layers are unrolled, and gathered if FSDP is to
+do that only once.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from paxlite import trees
 from paxlite.data.batch import Batch
 from paxlite.hardware import sharding
 from paxlite.layers import Pipeline, Repeat, stack
-from paxlite.layers.embedding import TABLE
-from paxlite.layers.language_model import LanguageModel, shapes_of
-from paxlite.layers.stack import Call, Weights
+from paxlite.layers.in_turn import InTurn
+from paxlite.layers.stack import Call, Result, Weights
+from paxlite.optimizer.groups import Assignment
+from paxlite.policy import Policy
 from paxlite.stages.layout import Chunk, Layout
 from paxlite.stages.pipelining import Pipelining
-
-EMBEDDING, HEAD = "embedding", "head"
+from paxlite.stages.runs import Run, runs_of
+from paxlite.stages.trainee import EMBEDDING, HEAD, LayerKind, Trainee
 
 Shapes = Any  # A tree of `jax.ShapeDtypeStruct`s, each with its sharding.
+Apply = Callable[..., Result]  # From working weights and x; and but for the head, batch and call.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Unit:
+class Bank:
+    """Weights that are stored and updated together."""
+
     name: str
     stage: int  # Which of the executor's meshes it lies on.
     mesh: Mesh
     stored: Shapes
-    working: Shapes
-    gradients: Shapes  # As the working weights, but float32. Matrices are sharded as when stored.
-    init: Callable[[jax.Array], Weights]  # From the model's key to the stored weights.
-    apply: Callable[[Weights, Any, Batch, Call], jax.Array]  # From the working weights and x.
+    assignment: Assignment
+    init: Callable[[jax.Array], Weights]  # From the model's key.
     layers: tuple[int, ...] = ()  # The global index of each entry along the leading axis.
 
+    def trained(self, weights: Weights) -> Weights:
+        """The part of these, its own, that is not frozen."""
+        return trees.selected(weights, self.assignment.trained)
 
-def embedding(model: LanguageModel, settings: Pipelining, stage: int, mesh: Mesh) -> Unit:
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unit:
+    """Its weights are a tuple with an entry for each bank; or unrolled, a list of such tuples."""
+
+    name: str
+    banks: tuple[Bank, ...]
+    working: Shapes
+    gradients: Shapes  # The trained part of those, in float32. Matrices are sharded as when stored.
+    apply: Apply
+    has_backward: bool  # Whether it, or anything before it, is trained.
+    sums: tuple[str, ...] = ()  # The names of those that it gives beside x.
+
+    @property
+    def stage(self) -> int:
+        return self.banks[0].stage
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.banks[0].mesh
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted(layer for bank in self.banks for layer in bank.layers)
+
+    def own(self, by_bank: Mapping[str, Weights]) -> tuple[Weights, ...]:
+        return tuple(by_bank[bank.name] for bank in self.banks)
+
+
+def embedding(trainee: Trainee, settings: Pipelining, stage: int, mesh: Mesh) -> Unit:
+    model, shapes = trainee.model, trainee.model.embedding_shapes
+    stored = _placed(shapes, mesh)
+    bank = Bank(EMBEDDING, stage, mesh, stored, trainee.embedding, model.init_embedding)
     # Its rows are cast after the lookup, so that their gradients are summed in float32.
-    shapes = shapes_of(model.init_embedding)
-    stored, working = _placed(shapes, mesh), _placed(shapes, mesh, settings.gather_weights_once)
-    apply = lambda weights, x, batch, call: model.embed(weights, batch)
-    return Unit(EMBEDDING, stage, mesh, stored, working, stored, model.init_embedding, apply)
+    working = _placed(shapes, mesh, settings.gather_weights_once)
+    apply: Apply = lambda weights, x, batch, call: (model.embed(weights[0], batch), {})
+    is_trained = bool(trainee.embedding.trained)
+    return Unit(EMBEDDING, (bank,), (working,), (bank.trained(stored),), apply, is_trained)
 
 
-def head(model: LanguageModel, settings: Pipelining, stage: int, mesh: Mesh) -> Unit:
-    own = shapes_of(model.init_head)
-    with_table = {TABLE: shapes_of(model.init_embedding)[TABLE]} | own
-    working = _placed(with_table, mesh, settings.gather_weights_once, model.dtype)
-    stored, gradients = _placed(own, mesh), _placed(with_table, mesh)
-    apply = lambda weights, x, batch, call: model.logits(weights, x)
-    return Unit(HEAD, stage, mesh, stored, working, gradients, model.init_head, apply)
+def head(trainee: Trainee, settings: Pipelining, stage: int, mesh: Mesh) -> Unit:
+    model, with_table = trainee.model, trainee.model.head_trace
+    bank = Bank(HEAD, stage, mesh, _placed(model.head_shapes, mesh), trainee.head, model.init_head)
+    working = _placed(with_table.cast(model.dtype), mesh, settings.gather_weights_once)
+    gradients = trees.selected(_placed(with_table.shapes, mesh), trainee.trained_in_head)
+    apply: Apply = lambda weights, x: (model.logits(weights[0], x), {})
+    return Unit(HEAD, (bank,), (working,), (gradients,), apply, True, model.objective.names)
 
 
-def layers(model: LanguageModel, settings: Pipelining, chunk: Chunk, mesh: Mesh) -> Unit:
-    """One chunk, run as a `Repeat`."""
-    body = Repeat(model.block, len(chunk.layers), chunk.policy, settings.scan_layers)
+def layers(trainee: Trainee, settings: Pipelining, chunk: Chunk, mesh: Mesh) -> list[Unit]:
+    """A chunk's runs, each as a `Repeat`."""
+    kinds = [trainee.layers[layer] for layer in chunk.layers]
 
-    def apply(weights: Weights, x: jax.Array, batch: Batch, call: Call) -> jax.Array:
-        return stack.run(body, weights, x, call.skip(chunk.layers.start))
+    def unit(run: Run) -> Unit:
+        body = _repeated(kinds, run, chunk.policy, settings.scan_layers)
 
-    unit = _stacked(model, settings, chunk.layers, chunk.stage, mesh, apply)
-    if settings.scan_layers:
-        return unit
-    working = _placed(model.layer_shapes, mesh, settings.gather_weights_once, model.dtype)
-    gradients, count = _layer_gradients(model, mesh), len(chunk.layers)
-    return dataclasses.replace(unit, working=[working] * count, gradients=[gradients] * count)
+        def apply(weights: Weights, x: jax.Array, batch: Batch, call: Call) -> Result:
+            return stack.run(body, weights, x, call.skip(chunk.layers[run.start]))
+
+        banks = [_bank(trainee, chunk.layers[place], chunk.stage, mesh) for place in run.places]
+        return _of_banks(trainee, settings, banks, apply, unrolled=not settings.scan_layers)
+
+    return [unit(run) for run in runs_of(kinds)]
 
 
-def whole_pipeline(model: LanguageModel, layout: Layout, settings: Pipelining, mesh: Mesh) -> Unit:
-    """Every chunk in one unit on the whole mesh, run as `Repeat(Pipeline(Repeat(block)))`."""
-    stages, chunk = layout.num_stages, layout.chunks[0]
-    passes = len(layout.chunks) // stages
-    stage_body = Repeat(model.block, len(chunk.layers), scan=settings.scan_layers)
+def whole_pipeline(trainee: Trainee, layout: Layout, settings: Pipelining, mesh: Mesh) -> Unit:
+    """Every chunk in one unit on the whole mesh, run as `Repeat(Pipeline(a chunk's runs))`."""
+    stages, chunk = layout.num_stages, layout.chunks[-1]
+    passes, kinds = len(layout.chunks) // stages, [trainee.layers[layer] for layer in chunk.layers]
+    runs = runs_of(kinds)
+    stage_body = InTurn(tuple(_repeated(kinds, run, None, settings.scan_layers) for run in runs))
     pipeline = Pipeline(stage_body, stages, settings.num_microbatches, chunk.policy)
     body = Repeat(pipeline, passes, scan=passes > 1)
 
     def by_pass(weight: jax.Array) -> jax.Array:
         return weight.reshape(stages, passes, -1, *weight.shape[1:]).swapaxes(0, 1)
 
-    def apply(weights: Weights, x: jax.Array, batch: Batch, call: Call) -> jax.Array:
-        x = sharding.constrain(x, "batch", None, None)
-        return stack.run(body, jax.tree.map(by_pass, weights), x, call)
+    def apply(weights: Weights, x: jax.Array, batch: Batch, call: Call) -> Result:
+        by_bank = iter(jax.tree.map(by_pass, weights))
+        by_run = tuple(tuple(next(by_bank) for _ in run.places) for run in runs)
+        return stack.run(body, by_run, sharding.constrain(x, "batch", None, None), call)
 
     # Stored stage by stage, so that sharding the leading axis puts each layer on its own stage.
-    order = [layer for stage in range(stages) for layer in layout.layers_on(stage)]
-    return _stacked(model, settings, order, 0, mesh, apply)
+    by_stage = sorted(layout.chunks, key=lambda chunk: chunk.stage)
+    places = (place for run in runs for place in run.places)
+    orders = ([layer for chunk in by_stage for layer in chunk.layers[place]] for place in places)
+    return _of_banks(trainee, settings, [_bank(trainee, order, 0, mesh) for order in orders], apply)
 
 
-def _stacked(
-    model: LanguageModel,
-    settings: Pipelining,
-    order: Sequence[int],
-    stage: int,
-    mesh: Mesh,
-    apply: Callable[..., Any],
-) -> Unit:
+def _repeated(kinds: Sequence[LayerKind], run: Run, policy: Policy | None, scan: bool) -> Repeat:
+    period = InTurn(tuple(kinds[place.start].block.module for place in run.places))
+    return Repeat(period, run.repeats, policy, scan)
+
+
+def _bank(trainee: Trainee, order: Sequence[int], stage: int, mesh: Mesh) -> Bank:
+    kind = trainee.layers[order[0]]
+
     def init(key: jax.Array) -> Weights:
-        return jax.vmap(lambda index: model.init_layer(key, index))(jnp.array(order))
+        key = trainee.model.layers_key(key)
+        return jax.vmap(lambda index: kind.block.init(key, index))(jnp.array(order))
 
-    def stacked(one_layer: Shapes) -> Shapes:
-        return jax.tree.map(lambda shape: with_axis(shape, 0, len(order), "stage"), one_layer)
-
-    stored = stacked(_placed(model.layer_shapes, mesh))
-    working = stacked(_placed(model.layer_shapes, mesh, settings.gather_weights_once, model.dtype))
-    name, gradients = f"layers {min(order)}-{max(order)}", stacked(_layer_gradients(model, mesh))
-    return Unit(name, stage, mesh, stored, working, gradients, init, apply, tuple(order))
+    stored = _stacked(_placed(kind.block.shapes, mesh), len(order))
+    return Bank(_name(order), stage, mesh, stored, kind.assignment, init, tuple(order))
 
 
-def _layer_gradients(model: LanguageModel, mesh: Mesh) -> Shapes:
+def _of_banks(
+    trainee: Trainee,
+    settings: Pipelining,
+    banks: Sequence[Bank],
+    apply: Apply,
+    unrolled: bool = False,
+) -> Unit:
+    def in_working_form(one_period: list[Shapes]) -> Shapes:
+        if unrolled:
+            return [tuple(one_period)] * len(banks[0].layers)
+        return tuple(_stacked(one, len(b.layers)) for one, b in zip(one_period, banks, strict=True))
+
+    working, gradients, sums = [], [], set[str]()
+    for bank in banks:
+        block = trainee.layers[bank.layers[0]].block
+        cast = block.trace.cast(trainee.model.dtype)
+        working.append(_placed(cast, bank.mesh, settings.gather_weights_once))
+        gradients.append(bank.trained(_layer_gradients(block.shapes, bank.mesh)))
+        sums.update(block.sown_names)
+    every = [layer for bank in banks for layer in bank.layers]
+    return Unit(
+        _name(every),
+        tuple(banks),
+        in_working_form(working),
+        in_working_form(gradients),
+        apply,
+        has_backward=trainee.layers[max(every)].has_backward,
+        sums=tuple(sorted(sums)),
+    )
+
+
+def _name(layers: Sequence[int]) -> str:
+    return f"layers {min(layers)}-{max(layers)}"
+
+
+def _stacked(one_layer: Shapes, count: int) -> Shapes:
+    return jax.tree.map(lambda shape: with_axis(shape, 0, count, "stage"), one_layer)
+
+
+def _layer_gradients(weights: Weights, mesh: Mesh) -> Shapes:
     """FSDP scatters a vector's gradient only at the end of the step.
 
     To scatter a norm's in each layer, XLA for GPUs would transpose a chunk's saved activations.
     """
-    scattered, whole = (_placed(model.layer_shapes, mesh, gathered) for gathered in (False, True))
+    scattered, whole = (_placed(weights, mesh, gathered) for gathered in (False, True))
     return jax.tree.map(lambda part, all_of: all_of if part.ndim == 1 else part, scattered, whole)
 
 
-def _placed(
-    weights: Weights, mesh: Mesh, gathered: bool = False, product_dtype: np.dtype | None = None
-) -> Shapes:
-    """The shapes of `weights` on `mesh`. Annotated matrices take `product_dtype`, if given."""
+def _placed(weights: Weights, mesh: Mesh, gathered: bool = False) -> Shapes:
+    """The shapes of `weights` on `mesh`."""
     sizes = {**mesh.shape, "data": 1} if gathered else mesh.shape
 
     def place(weight: Any) -> jax.ShapeDtypeStruct:
         value = weight.value if isinstance(weight, nn.Partitioned) else weight
-        is_cast = product_dtype is not None and sharding.is_annotated(weight) and value.ndim >= 2
         where = NamedSharding(mesh, sharding.weight_spec(weight, sizes))
-        dtype = product_dtype if is_cast else value.dtype
-        return jax.ShapeDtypeStruct(value.shape, dtype, sharding=where)
+        return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=where)
 
     return jax.tree.map(place, weights, is_leaf=lambda w: isinstance(w, nn.Partitioned))
 

@@ -36,7 +36,7 @@ def test_the_devices_give_what_optax_gives_for_the_whole_model(trained):
 
 def test_stored_arrays_give_the_same_piece_by_piece(trained):
     step, state = trained
-    units, stored = step.executor.units, {}
+    units, stored = step.executor.banks, {}
     for path, share in pieces.copy_to_host(units, state).items():
         stored[pieces.name_of(path)] = whole = np.empty(share.shape, share.dtype)
         for piece in share.pieces:

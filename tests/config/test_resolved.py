@@ -58,7 +58,7 @@ def test_the_large_models_have_the_published_parameter_counts(name, published):
     model = config.load([name]).experiment.model
     count = lambda shapes: sum(leaf.size for leaf in jax.tree.leaves(shapes))
     ends = count([shapes_of(model.init_embedding), shapes_of(model.init_head)])
-    assert ends + model.num_layers * count(model.layer_shapes) == published
+    assert ends + model.num_layers * count(model.traced_at(0).shapes) == published
 
 
 def test_macros_override_a_resolved_file():
@@ -144,7 +144,9 @@ def test_a_decorated_class_keeps_its_bindings_where_the_users_code_calls_it():
     experiment = plain.experiment(
         BLOCK="@BuildsItsOwn()", CHECKPOINT_POLICY="save_nothing", **bound
     )
-    assert {w["up"]["kernel"].shape for w in experiment.model.layer_shapes.values()} == {(16, 5)}
+    assert {w["up"]["kernel"].shape for w in experiment.model.traced_at(0).shapes.values()} == {
+        (16, 5)
+    }
 
 
 def test_imports_are_aliases(tmp_path):

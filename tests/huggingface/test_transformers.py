@@ -17,7 +17,7 @@ from paxlite.data.batch import Batch
 from paxlite.huggingface import writing
 from paxlite.jobs import sampling, weights
 from paxlite.jobs.job import Job
-from paxlite.stages.units import HEAD
+from paxlite.stages.trainee import HEAD
 from tests import plain, runs
 
 pytestmark = pytest.mark.slow
@@ -72,7 +72,7 @@ def our_logits(job, tokens):
     working = executor.prepare(weights.newest(job).weights)
     inputs = executor.place(Batch(tokens, tokens, tokens < 0, tokens * 0 + 1, positions))
     x = executor.last_layer(working, inputs, np.int32(0))
-    return np.asarray(jax.jit(executor.model.logits)(working[HEAD], x[0]))
+    return np.asarray(jax.jit(executor.model.logits)(*working[HEAD], x[0]))
 
 
 def our_sample(job, tokens, count):

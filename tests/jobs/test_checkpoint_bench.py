@@ -51,8 +51,8 @@ def test_each_process_writes_its_own_share_and_its_own_file(tmp_path, axis):
 )
 def test_a_model_is_sized_within_two_percent(text, count):
     bindings = checkpoint_bench.sized_model(flags.parameter_count(text))
-    units = plain.train_step(config.load(bindings=bindings).experiment).executor.units
-    sizes = (leaf.size for unit in units for leaf in jax.tree.leaves(unit.stored))
+    banks = plain.train_step(config.load(bindings=bindings).experiment).executor.banks
+    sizes = (leaf.size for bank in banks for leaf in jax.tree.leaves(bank.stored))
     assert sum(sizes) == pytest.approx(count, rel=0.02)
 
 

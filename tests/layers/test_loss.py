@@ -15,19 +15,22 @@ def logits(table, x):
     return x @ table.T
 
 
-def sliced(length):
-    return loss.loss_sum_and_gradients(logits, TABLE, (X, TARGETS, COUNTED), length, TABLE * 0 + 1)
+def sliced(length, z_loss=0):
+    inputs = X, TARGETS, COUNTED
+    return loss.Objective(z_loss).sums_and_gradients(logits, TABLE, inputs, length, TABLE * 0 + 1)
 
 
-@pytest.mark.parametrize("length", [1, 7, 20, 64])
-def test_the_sliced_loss_is_that_of_optax(length):
+@pytest.mark.parametrize(("length", "z_loss"), [(1, 0), (7, 0), (20, 0), (64, 0), (7, 0.3)])
+def test_the_sliced_loss_is_that_of_optax(length, z_loss):
     def whole(table, x):
         losses = optax.softmax_cross_entropy_with_integer_labels(logits(table, x), TARGETS)
-        return (losses * COUNTED).sum()
+        sums = {"loss": (losses * COUNTED).sum(), "tokens": COUNTED.sum()}
+        z = z_loss * (jax.nn.logsumexp(logits(table, x), axis=-1) ** 2 * COUNTED).sum()
+        return sums["loss"] + z, sums | {"losses/z": z} if z_loss else sums
 
-    value, (d_table, dx) = jax.value_and_grad(whole, (0, 1))(TABLE, X)
-    assert_close(sliced(length), (value, dx, d_table + 1))
-    assert_close(loss.loss_sum(logits, TABLE, (X, TARGETS, COUNTED), length), value)
+    (d_table, dx), sums = jax.grad(whole, (0, 1), has_aux=True)(TABLE, X)
+    assert_close(sliced(length, z_loss), (sums, dx, d_table + 1))
+    assert_close(loss.Objective(z_loss).sums(logits, TABLE, (X, TARGETS, COUNTED), length), sums)
 
 
 def test_no_array_holds_more_than_a_slice_of_the_logits():

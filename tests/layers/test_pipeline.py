@@ -260,10 +260,10 @@ def test_integers_are_not_silently_truncated():
         Repeat(nn.Dense(4), 2).init(KEY, jnp.arange(8).reshape(2, 4))
 
 
-class SowsALoss(nn.Module):
+class SowsElsewhere(nn.Module):
     def __call__(self, x):
         if not self.is_initializing():
-            self.sow("losses", "size", x.sum())
+            self.sow("sizes", "size", x.sum())
         return x
 
 
@@ -280,7 +280,7 @@ class Narrows(nn.Module):
         (Pipeline(Block(), 3, 2, [CheckpointPolicy.SAVE_NOTHING] * 2), (), "lists 2 policies"),
         (Pipeline(Block(), 2, 2, "save_nothing"), (), "is not a checkpoint policy"),
         (Repeat(Block(), 0), (), "at least 1"),
-        (Repeat(SowsALoss(), 2), (), "['losses']"),
+        (Repeat(SowsElsewhere(), 2), (), "['sizes']"),
         (Repeat(Narrows(), 2), (), "its input's shape"),
         (Repeat(nn.BatchNorm(use_running_average=False), 2), (), "['batch_stats']"),
         (Repeat(Block(), 2, CheckpointPolicy.OFFLOAD_DOTS), (), "a policy that needs no names"),

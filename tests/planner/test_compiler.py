@@ -29,7 +29,7 @@ def executables(self, plain=Compilation.executables):
     found = plain(self)
     for program, executable in found.items():
         words = re.findall("splash_mha|mosaic_gpu|reduce-scatter", executable.as_text())
-        print(*{f"{program.kind}:{word}" for word in words}, file=sys.stderr)
+        print(*{f"{program.name}:{word}" for word in words}, file=sys.stderr)
     return found
 
 Compilation.executables = executables

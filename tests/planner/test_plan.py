@@ -180,7 +180,7 @@ def test_running_out_of_memory_names_the_stage_and_the_planner(paxlite, monkeypa
 
     def spoil(self, *args, **options):
         make(self, *args, **options)
-        if (self.kind, self.stage) == ("forward", 1):
+        if (self.name, self.stage) == ("forward", 1):
             self.run = too_large
 
     monkeypatch.setattr(Program, "__init__", spoil)

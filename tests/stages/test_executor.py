@@ -110,9 +110,9 @@ def test_bfloat16_follows_float32_and_keeps_float32_weights():
 
 def assert_plain_gradients(experiment, batch, tolerance=1e-4, model=None):
     executor, model = plain.train_step(experiment).executor, model or experiment.model
-    sums, tally = executor.gradients(plain.placed(executor), executor.place(batch))
-    loss, tokens = np.sum(np.asarray(tally), axis=0)
-    gradients = jax.tree.map(lambda g: g / tokens, plain.as_list(executor, sums))
+    by_bank, sums = executor.gradients(plain.placed(executor), executor.place(batch))
+    loss, tokens = (np.sum(np.asarray(sums["head"][name])) for name in ("loss", "tokens"))
+    gradients = jax.tree.map(lambda g: g / tokens, plain.as_list(executor, by_bank))
     expected = plain.loss_and_gradients(model, plain.init(model), batch)
     plain.assert_close((loss / tokens, gradients), expected, tolerance)
 
@@ -182,7 +182,7 @@ def test_each_layer_and_its_moments_lie_on_their_own_stage(schedule):
     macros = {"NUM_STAGES": 2, "LAYER_SPLIT": [1] * 4, "ICI_MESH_SHAPE": [2, 1, 2, 2]}
     step = plain.train_step(plain.experiment(PIPELINE_SCHEDULE=schedule, **macros))
     state = step.init(plain.placed(step.executor))
-    for unit in step.executor.units[1:-1]:
+    for unit in step.executor.banks[1:-1]:
         for leaf in jax.tree.leaves(state[unit.name]):
             for shard in leaf.addressable_shards:
                 assert {layer % 2 for layer in unit.layers[shard.index[0]]} == {
@@ -216,8 +216,8 @@ def test_the_loss_is_a_mean_over_tokens_not_over_microbatches():
         x = np.zeros((1, 1, 8, 16), np.float32)
         x[..., 0] = -np.log(np.expm1(loss))
         running._head(microbatch, x)
-    _, summary = step.update(state, running.finish(), running.tally, inputs)
-    assert (float(summary.loss), int(summary.tokens)) == (pytest.approx(2.5), 4)
+    _, summary = step.update(state, running.finish(), running.sums, inputs)
+    assert (float(summary["loss"]), int(summary["tokens"])) == (pytest.approx(2.5), 4)
 
 
 def test_a_document_does_not_see_the_one_before_it_on_any_stage():
@@ -294,7 +294,7 @@ def test_a_step_reads_nothing_back_on_the_host(monkeypatch):
     _, summary = take_a_sealed_step(monkeypatch, "cpu")
     for read in (float, bool, np.asarray, jax.device_get, operator.methodcaller("item")):
         with pytest.raises((AssertionError, TypeError, AttributeError)):
-            read(summary.loss)
+            read(summary["loss"])
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])

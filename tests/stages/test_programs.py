@@ -35,12 +35,12 @@ class Traces(Rehearsal):
         return super().call(program, *args)
 
     def flops(self, *kinds):
-        chosen = (p for p in self.traces if not kinds or p.kind in kinds)
+        chosen = (p for p in self.traces if not kinds or p.name in kinds)
         return sum(self.calls[p] * needed_flops(self.traces[p].jaxpr) for p in chosen)
 
     def collectives(self, kind, owner="layers"):
         """The kind and the size of each collective in a compiled program."""
-        (trace,) = (t for p, t in self.traces.items() if p.kind == kind and owner in p.owner)
+        (trace,) = (t for p, t in self.traces.items() if p.name == kind and owner in p.owner)
         lines = re.findall(
             r"= (.*?) (all-\w+|all-to-all|reduce-scatter|collective-permute)(?:-start)?\(",
             trace.lower().compile().as_text(),
@@ -69,8 +69,7 @@ def test_saving_everything_computes_no_product_twice(schedule):
         PIPELINE_SCHEDULE=schedule,
         CHECKPOINT_POLICY="save_everything",
     )
-    model, tokens = step.step.executor.model, 8 * 8
-    with_weights = 3 * tokens * (4 * model.matrix_flops + model.head_flops)
+    with_weights = 3 * 8 * 8 * 2 * (4 * MATRICES + 16 * 256)
     # A row has 3 tiles of 4 by 4. Each takes 2 products forward, 4 back, and its logits again.
     attention = 4 * 8 * 3 * (2 + 4 + 1) * (2 * 4 * 4 * 16)
     assert step.flops() == with_weights + attention
@@ -92,20 +91,20 @@ def test_b_and_w_together_cost_what_the_fused_backward_does(policy, scan):
     macros = {"CHECKPOINT_POLICY": policy, "USE_REPEATED_LAYER": scan, "NUM_LAYERS": 2}
     fused, split = (Traces(PIPELINE_SCHEDULE=name, **macros) for name in ("1f1b", "zero_bubble"))
     assert split.flops("backward_input", "backward_weights") == fused.flops("backward")
-    assert split.flops("backward_weights") == 2 * 64 * split.step.executor.model.matrix_flops
+    assert split.flops("backward_weights") == 2 * 64 * 2 * MATRICES
 
 
 def test_weights_are_cast_once_a_step():
     step = Traces(FPROP_DTYPE="bfloat16", NUM_MICROBATCHES=4, MODEL_DIMS=24, NUM_LAYERS=2)
     casts = {
-        program.kind
+        program.name
         for program, trace in step.traces.items()
         for eqn, _ in jaxprs.equations(trace.jaxpr.jaxpr)
         if eqn.params.get("new_dtype") == "bfloat16"
         and eqn.outvars[0].aval.shape[-2:] in [(24, 32), (24, 24), (256, 24)]
     }
     assert casts == {"to_working", "lend_table"}
-    assert {step.calls[p] for p in step.calls if p.kind in casts} == {1}
+    assert {step.calls[p] for p in step.calls if p.name in casts} == {1}
 
 
 ONE_LAYER = {"NUM_LAYERS": 1, "NUM_MICROBATCHES": 2, "CHECKPOINT_POLICY": "save_everything"}
@@ -153,7 +152,7 @@ def test_after_compiling_a_step_traces_and_compiles_nothing():
     step.compile(8, with_init=True)
     with jax.no_tracing():
         _, summary = step(step.init(), plain.random_batch(0), 0)
-    assert summary.loss > 0
+    assert summary["loss"] > 0
 
 
 def test_a_scanned_program_does_not_grow_with_the_layers():

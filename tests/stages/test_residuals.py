@@ -92,5 +92,5 @@ def test_no_microbatch_carries_a_copy_of_the_weights(policy, scan):
     executor = plain.train_step(experiment).executor
     programs, x = executor.chunks[0][1], jax.ShapeDtypeStruct((1, 1, 8, 200), "bfloat16")
     (inputs,) = executor.place(plain.random_batch(0, rows=1))
-    _, residuals = jax.eval_shape(programs.forward.jitted, programs.unit.working, x, inputs, 0)
+    *_, residuals = jax.eval_shape(programs.forward.jitted, programs.unit.working, x, inputs, 0, {})
     assert max(leaf.size for leaf in jax.tree.leaves(residuals)) < 200 * 200

@@ -7,7 +7,8 @@ from paxlite import CheckpointPolicy
 from paxlite.errors import InputError
 from paxlite.stages import schedules
 from paxlite.stages.actions import Work
-from paxlite.stages.layout import Layout, balanced_split, round_and_round, there_and_back
+from paxlite.stages.balance import balanced_split
+from paxlite.stages.layout import Layout, round_and_round, there_and_back
 from paxlite.stages.pipelining import Pipelining
 from paxlite.stages.schedules import gpipe, one_forward_one_backward
 from paxlite.stages.simulator import simulate, validate
@@ -109,17 +110,27 @@ def test_a_schedule_is_checked_with_the_config(macros, message):
         plain.experiment(NUM_STAGES=2, NUM_MICROBATCHES=4, **macros)
 
 
+def of_alike_layers(count, route, costs, head_cost):
+    return list(balanced_split(route, [[cost] * count for cost in costs], head_cost))
+
+
 def test_the_split_counts_the_head_and_each_stages_recomputation():
-    assert balanced_split(8, [0, 1], [1, 1], head_cost=2.5) == [5, 3]
-    assert balanced_split(7, [0, 1, 2, 3], [1] * 4, head_cost=0.5) == [2, 2, 2, 1]
-    assert balanced_split(8, [0, 1, 0, 1], [1, 1], head_cost=0) == [2, 2, 2, 2]
-    assert balanced_split(7, [0, 1], [4, 3], head_cost=0) == [3, 4]
+    assert of_alike_layers(8, [0, 1], [1, 1], head_cost=2.5) == [5, 3]
+    assert of_alike_layers(7, [0, 1, 2, 3], [1] * 4, head_cost=0.5) == [2, 2, 2, 1]
+    assert of_alike_layers(8, [0, 1, 0, 1], [1, 1], head_cost=0) == [2, 2, 2, 2]
+    assert of_alike_layers(7, [0, 1], [4, 3], head_cost=0) == [3, 4]
 
 
 @pytest.mark.parametrize("head", [0, 0.4, 1.5, 3.2, 20])
-def test_no_split_has_a_faster_slowest_stage(head):
-    slowest = lambda split: max(*split[:-1], split[-1] + head)
+@pytest.mark.parametrize("pattern", [[1], [1, 1, 4], [1] * 6 + [3] * 3, [5, 1, 1, 1, 2]])
+def test_no_split_has_a_faster_slowest_stage(head, pattern):
+    def slowest(split):
+        a, b, _ = itertools.accumulate(split)
+        return max(sum(costs[:a]), sum(costs[a:b]), sum(costs[b:]) + head)
+
     for layers in range(1, 10):
+        costs = (pattern * 9)[:layers]
         splits = (s for s in itertools.product(range(10), repeat=3) if sum(s) == layers)
-        found = balanced_split(layers, [0, 1, 2], [1] * 3, head)
+        found = balanced_split([0, 1, 2], [costs] * 3, head)
+        assert sum(found) == layers
         assert slowest(found) == min(map(slowest, splits))

@@ -21,15 +21,16 @@ def update_with(gradient_values, loss=1.0, **macros):
     gradients = jax.tree.map(jnp.zeros_like, weights_of(state))
     for name, value in gradient_values.items():
         gradients[name]["table"] = gradients[name]["table"].at[0, 0].set(value)
-    tally = step.executor.head.empty_tally.run() + np.array([loss, 1], np.float32)
-    after, summary = step.update(state, gradients, tally, step.executor.place(BATCHES[0]))
+    sums = {unit.name: step.executor.no_sums(unit) for unit in step.executor.units}
+    sums["head"] = {"loss": sums["head"]["loss"] + loss, "tokens": sums["head"]["tokens"] + 1}
+    after, summary = step.update(state, gradients, sums, step.executor.place(BATCHES[0]))
     return before, jax.device_get(after), summary
 
 
 def test_clipping_is_by_the_norm_over_all_stages():
     sgd = {"OPTIMIZER": "@optax.sgd", "LEARNING_RATE": 1, "WARMUP_STEPS": 1, "WEIGHT_DECAY": 0}
     before, after, summary = update_with({"embedding": 3, "head": 4}, CLIP_NORM=1, **sgd)
-    assert summary.grad_norm == 5
+    assert summary["grad_norm"] == 5
     for name, expected in (("embedding", 0.6), ("head", 0.8)):
         change = before[name].weights["table"] - after[name].weights["table"]
         assert change[0, 0] == pytest.approx(expected)
@@ -39,7 +40,7 @@ def test_clipping_is_by_the_norm_over_all_stages():
 @pytest.mark.parametrize(("gradient", "loss"), [(np.nan, 1), (np.inf, 1), (1, np.nan)])
 def test_a_step_that_is_not_finite_on_one_stage_changes_no_stage(gradient, loss):
     before, after, summary = update_with({"embedding": 1, "head": gradient}, loss)
-    assert summary.skipped
+    assert summary["skipped"]
     jax.tree.map(np.testing.assert_array_equal, after, before)
 
 
@@ -96,7 +97,7 @@ def test_the_optimizers_state_lies_in_host_memory_stage_by_stage():
     macros = {"NUM_STAGES": 2, "LAYER_SPLIT": [2, 2], "OFFLOAD_OPTIMIZER": [True, False]}
     step = plain.train_step(plain.experiment(**plain.LIGHT, **macros))
     state, _ = step(step.init(), plain.random_batch(0), 0)
-    for unit in step.executor.units:
+    for unit in step.executor.banks:
         weights, moments = (
             {leaf.sharding.memory_kind for leaf in jax.tree.leaves(part) if leaf.size > 4}
             for part in state[unit.name]

@@ -1,0 +1,141 @@
+"""What tracing tells of a block or of the head: its weights, its parts and its names."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paxlite import trees
+from paxlite.data.batch import Batch
+from paxlite.hardware import sharding
+from paxlite.layers import stack
+from paxlite.layers.attention import Attention
+from paxlite.layers.contract import ModelCall
+from paxlite.layers.kernels import Kernel, Problem
+from paxlite.layers.stack import Weights
+
+Path = tuple[str, ...]  # Of a module or a weight, within what is traced.
+
+
+class Part(NamedTuple):
+    """A call of a module."""
+
+    module: nn.Module
+    shape: tuple[int, ...]  # Of its input.
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """Of an initialisation."""
+
+    shapes: Weights  # With their annotations.
+    parts: tuple[Part, ...]
+    owners: dict[Path, nn.Module]
+
+    @classmethod
+    def of(cls, init: Callable[[jax.Array], Weights]) -> "Trace":
+        parts, owners = [], {}
+
+        def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            if context.module.scope is not None:
+                owners[context.module.path] = module = context.module.copy(parent=None)
+                if context.method_name == "__call__" and args and isinstance(args[0], jax.Array):
+                    parts.append(Part(module, args[0].shape))
+            return call(*args, **kwargs)
+
+        with nn.intercept_methods(note):
+            return cls(shapes_of(init), tuple(parts), owners)
+
+    def owner_of(self, weight: jax.tree_util.KeyPath) -> nn.Module | None:
+        return self.owners.get(tuple(trees.name_of((key,)) for key in weight[:-1]))
+
+    def cast(self, dtype: np.dtype) -> Weights:
+        """The shapes that a step works with: those that are only multiplied by are in `dtype`.
+
+        A module names these in `product_weights`. Without that, they are its annotated matrices.
+        """
+
+        def cast(key_path: jax.tree_util.KeyPath, weight: Any) -> Any:
+            named = getattr(self.owner_of(key_path), "product_weights", None)
+            is_matrix = sharding.is_annotated(weight) and weight.value.ndim >= 2
+            is_cast = is_matrix if named is None else trees.name_of(key_path[-1:]) in named
+            return jax.tree.map(lambda w: w.update(dtype=dtype), weight) if is_cast else weight
+
+        is_boxed = lambda weight: isinstance(weight, nn.Partitioned)
+        return jax.tree.map_with_path(cast, self.shapes, is_leaf=is_boxed)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TracedBlock:
+    """One of a model's distinct blocks, at the model's sizes. Each thing is traced only once."""
+
+    module: nn.Module
+    length: int
+    width: int
+    dtype: np.dtype
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "checkpoint_names", functools.cache(self.checkpoint_names))
+
+    @property
+    def name(self) -> str:
+        return type(self.module).__name__
+
+    def init(self, key: jax.Array, index: int | jax.Array) -> Weights:
+        """Its weights as layer `index`. They depend on nothing but that and `key`."""
+        x, call = self.blank()
+        return stack.init(self.module, key, x, call.skip(index))
+
+    def blank(self, key: jax.Array | None = None, rows: int = 1) -> tuple[jax.Array, ModelCall]:
+        """An input, and the call that goes with it. With `key`, it is a call in training."""
+        batch = Batch(*map(jnp.zeros_like, Batch.blank(rows, self.length)))
+        return jnp.zeros((rows, self.length, self.width), self.dtype), ModelCall.of(batch, key=key)
+
+    @functools.cached_property
+    def trace(self) -> Trace:
+        return Trace.of(lambda key: self.init(key, 0))
+
+    @property
+    def shapes(self) -> Weights:
+        return self.trace.shapes
+
+    @functools.cached_property
+    def attention(self) -> tuple[tuple[Kernel, Problem], ...]:
+        """What each of its `Attention` modules asks of its kernel."""
+        return tuple(
+            (module.kernel, module.problem(shape[1], shape[-1], self.dtype))
+            for module, shape in self.trace.parts
+            if isinstance(module, Attention)
+        )
+
+    def checkpoint_names(self, training: bool) -> frozenset[str]:
+        """The names that a policy can go by."""
+        names = []
+
+        def trace(key: jax.Array) -> None:
+            x, call = self.blank(key if training else None)
+            names.append(stack.checkpoint_names(self.module, x, call))
+
+        shapes_of(trace)
+        return names[0]
+
+    @functools.cached_property
+    def sown_names(self) -> tuple[str, ...]:
+        """The losses and the metrics that it sows in training."""
+        rows = 3 if self.length == 2 else 2  # So that a value for each row cannot pass for another.
+        run = lambda key, weights: stack.run(self.module, weights, *self.blank(key, rows))[1]
+        return tuple(jax.eval_shape(run, shapes_of(lambda key: key), nn.meta.unbox(self.shapes)))
+
+
+def shapes_of(init: Callable[[jax.Array], Weights]) -> Weights:
+    """What `init` makes from a key, as shapes. No device is touched."""
+    return jax.eval_shape(lambda: init(jax.random.key(0)))
+
+
+def size_of(weights: Weights) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(weights))
