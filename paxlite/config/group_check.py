@@ -93,3 +93,11 @@ def _check_decay(optimizer: Optimizer, group: Group, has_matrix: bool) -> None:
         raise InputError(
             f"{fact}, but only matrices are decayed, and it has none. Remove that key.", _GROUPS
         )
+    factory = optimizer.rule(group).description
+    if factory.own_decay:
+        raise InputError(
+            f"{fact}, but {factory.name}.{factory.own_decay} is bound, and takes its place. Remove "
+            f"one of them. For another {factory.own_decay} in this group, give it an OPTIMIZER "
+            f"with a scope, such as @mine/{factory.name}, and bind it there.",
+            _GROUPS,
+        )

@@ -21,6 +21,7 @@ from paxlite.config import group_check
 from paxlite.errors import InputError, blamed_on_input
 from paxlite.layers.stack import Weights
 from paxlite.optimizer import shadows, weight_decay
+from paxlite.optimizer.factories import Decay
 from paxlite.optimizer.groups import Group
 from paxlite.optimizer.rule import Optimizer, Rule
 
@@ -73,7 +74,7 @@ def check(optimizer: Optimizer, owners: Mapping[str, Weights]) -> None:
         macro, setting = "OPTIMIZER", "OPTIMIZER"
         if group.factory:
             macro, setting = "PARAMETER_GROUPS", f"the OPTIMIZER of the group {group.expression!r}"
-        name = f"{setting}, {getattr(rule.function, '__name__', 'your own')},"
+        name = f"{setting}, {rule.description.name},"
         with blamed_on_input(f"an update with {name} given the weights of {owner} alone,", macro):
             trial = _Trial(rule, weights)
             if reason := next(_obstacles(trial), None):
@@ -100,7 +101,7 @@ def _distinct_uses(
 
 def _obstacles(trial: "_Trial") -> Iterator[str]:
     """Those that the state shows come first, since with them an update cannot be traced."""
-    if trial.rule.function is optax.scale_by_rprop:
+    if trial.rule.description.function is optax.scale_by_rprop:
         yield "is a part of an optimizer, and by itself climbs the loss. Use optax.rprop"
     for state_type, reason in _REFUSED.items():
         if trial.states(state_type):
@@ -181,8 +182,9 @@ class _Trial:
         )
 
     def decays_twice(self) -> bool:
-        rule = self.rule
-        return rule.adds_decay and not (rule.takes_decay or rule.is_from_optax) and self._decays()
+        factory = self.rule.description
+        may_hide_decay = factory.decay is Decay.ADDED and not factory.is_known
+        return self.rule.adds_decay and may_hide_decay and self._decays()
 
     def _decays(self) -> bool:
         """Whether a matrix's step depends on its entries. LAMB's depends only on their norm."""

@@ -1,9 +1,10 @@
-"""The update rule: any Optax optimizer, with a schedule, weight decay and global clipping."""
+"""The update rule: any Optax optimizer, with a schedule, weight decay and global clipping.
+
+`Optimizer` deals an owner's weights out to their groups, and a `Rule` updates those of one group.
+"""
 
 import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -13,12 +14,10 @@ import optax
 from paxlite import trees
 from paxlite.errors import NonNegative, Positive
 from paxlite.optimizer import weight_decay
-from paxlite.optimizer.factories import Factory
+from paxlite.optimizer.factories import Decay, Description, Factory, describe
 from paxlite.optimizer.groups import Assignment, Group, Groups, assign
 from paxlite.optimizer.schedules import Schedule
 from paxlite.optimizer.weight_decay import Update
-
-_MASKS = ("weight_decay_mask", "mask")  # Optax's names for the weights that a decay applies to.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +27,7 @@ class Optimizer:
     Attributes:
         factory: is given each step's learning rate as a scalar. So a schedule follows the run's
             steps, not a count in the optimizer's state, which a skipped step would leave behind.
-        weight_decay: goes to a factory that takes `weight_decay` and a mask, unless it is bound
-            already. For any other it is added to the update, as AdamW adds it, wherever the
-            optimizer takes a step.
+        weight_decay: on matrices. `factories` says how it reaches each optimizer.
         clip_norm: the limit on the norm of the whole model's gradient. None: no limit.
         offload: keep the state in host memory between updates: for all stages, or for each.
         frozen: regular expressions for the paths of the weights that are not trained.
@@ -98,22 +95,32 @@ class Rule:
     factory: Factory
     weight_decay: float
 
+    @functools.cached_property
+    def description(self) -> Description:
+        return describe(self.factory)
+
+    @property
+    def adds_decay(self) -> bool:
+        return bool(self.weight_decay) and self.description.needs_decay_added
+
     def init(self, weights: Any, learning_rate: jax.Array) -> optax.OptState:
-        return self._rule(learning_rate).init(weights)
+        return self._transformation(learning_rate).init(weights)
 
     def update(
         self, gradients: Any, state: optax.OptState, weights: Any, learning_rate: jax.Array
     ) -> tuple[Any, optax.OptState]:
         """The changes to those weights, and their new state."""
         update = self.own_update(gradients, state, weights, learning_rate)
-        if self.adds_decay and self.takes_decay and weight_decay.schedule_free(state):
+        if not self.adds_decay:
+            return update.changes, update.state
+        if self.description.decay is Decay.REPLACED and weight_decay.schedule_free(state):
             # Its own decay follows its own warm-up, but has no mask. The compiler keeps only what
             # is used of each update.
             factory = functools.partial(self.factory, weight_decay=self.weight_decay)
             decaying = dataclasses.replace(self, factory=factory)
             other = decaying.own_update(gradients, state, weights, learning_rate)
             update = update.with_matrices_of(other)
-        elif self.adds_decay:
+        else:
             update = update.decayed(self._shrinkage(update, weights, learning_rate))
         return update.changes, update.state
 
@@ -121,50 +128,14 @@ class Rule:
         self, gradients: Any, state: optax.OptState, weights: Any, learning_rate: jax.Array
     ) -> Update:
         """What the factory's optimizer does, before any decay is added."""
-        rule = self._rule(learning_rate)
+        rule = self._transformation(learning_rate)
         state = _with_current_settings(state, rule, weights)
         changes, new_state = rule.update(gradients, state, weights)
         return Update(changes, state, new_state)
 
-    @property
-    def function(self) -> Callable[..., optax.GradientTransformation]:
-        """The factory, without what the config binds."""
-        return self.factory.func if isinstance(self.factory, functools.partial) else self.factory
-
-    @property
-    def is_from_optax(self) -> bool:
-        return self.function.__module__.partition(".")[0] == "optax"
-
-    @property
-    def takes_decay(self) -> bool:
-        return "weight_decay" in self._parameters
-
-    @property
-    def adds_decay(self) -> bool:
-        """Whether there is a decay that the factory is not given, and has none in place of."""
-        has_own_rule = self._bound.get("weight_decay_rate") is not None  # Adafactor's name for it.
-        return bool(self.weight_decay) and not self._decay_options() and not has_own_rule
-
-    @property
-    def _parameters(self) -> Collection[str]:
-        return inspect.signature(self.factory).parameters
-
-    @property
-    def _bound(self) -> dict[str, Any]:
-        return self.factory.keywords if isinstance(self.factory, functools.partial) else {}
-
-    def _rule(self, learning_rate: jax.Array) -> optax.GradientTransformation:
-        options = self._decay_options()
-        if self.takes_decay and not options:
-            options = {"weight_decay": 0.0}  # Its own decay would not spare norms and biases.
+    def _transformation(self, learning_rate: jax.Array) -> optax.GradientTransformation:
+        options = self.description.options(self.weight_decay)
         return self.factory(learning_rate=learning_rate, **options)
-
-    def _decay_options(self) -> dict[str, Any]:
-        """The arguments with which the factory decays the weights itself, if it does."""
-        mask = next((name for name in _MASKS if name in self._parameters), None)
-        if self.takes_decay and mask:
-            return {"weight_decay": self.weight_decay, mask: weight_decay.is_decayed} | self._bound
-        return self._bound if "weight_decay" in self._bound else {}
 
     def _shrinkage(
         self, update: Update, weights: Any, learning_rate: jax.Array
@@ -172,7 +143,7 @@ class Rule:
         """By name, what the decay takes from each matrix in this update."""
         rate = learning_rate * self.weight_decay
         matrices = weight_decay.matrices(weights)
-        if self.is_from_optax:  # These train every weight at every step.
+        if self.description.is_known:
             return {name: rate * matrix for name, matrix in matrices.items()}
         # A step of zero may be the gradient's doing. Where another gradient gives none either, the
         # optimizer leaves the weight alone: for good, or as `MultiSteps` does, for this step.
