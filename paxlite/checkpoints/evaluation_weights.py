@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from paxlite.checkpoints.pieces import Fill, Index, Path, Piece, name_of
+from paxlite.checkpoints.pieces import Fill, Index, Path, Piece, name_of, owner_and_rest
 from paxlite.optimizer import shadows
 
 
@@ -29,9 +29,9 @@ def filled_by(fill: Fill, arrays: Mapping[str, Mapping[str, Any]]) -> Fill:
 
     def fill_for_evaluation(wanted: list[Piece], holders: int) -> None:
         fill(wanted, holders)
-        for piece in wanted:
-            owner, weight = _owner_and_weight(piece.path)
-            if shadow := shadows_of(owner).get(weight):
+        for piece in (piece for piece in wanted if piece.path[0] == "weights"):
+            owner, weight = owner_and_rest(piece.path)
+            if shadow := shadows_of(owner).get(name_of(weight)):
                 copy = blank(shadow.copy, piece.where, piece.data.shape)
                 scalar = blank(shadow.scalar, (), ())
                 fill([copy, scalar], holders)
@@ -39,9 +39,3 @@ def filled_by(fill: Fill, arrays: Mapping[str, Mapping[str, Any]]) -> Fill:
                 piece.data[...] = shadow.kind.evaluated(piece.data, widened, scalar.data)
 
     return fill_for_evaluation
-
-
-def _owner_and_weight(path: Path) -> tuple[Path, str]:
-    """The layer or the unit that a stored weight belongs to, and its name there."""
-    end = 3 if path[1] == "layers" else 2
-    return path[1:end], name_of(path[end:])

@@ -6,7 +6,7 @@ done on the host, shard by shard, so it compiles nothing and needs no room on a 
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -66,6 +66,12 @@ def name_of(path: Path) -> str:
     return ".".join(path)
 
 
+def owner_and_rest(path: Path) -> tuple[Path, Path]:
+    """The layer, the embedding or the head that a stored array belongs to, and its path there."""
+    end = 3 if path[1] == "layers" else 2
+    return path[1:end], path[end:]
+
+
 def stored_arrays(banks: Sequence[Bank], shapes: Mapping[str, UnitState]) -> dict[Path, Share]:
     """Every stored array of a state with these shapes, with no pieces yet."""
     shares: dict[Path, Share] = {}
@@ -91,6 +97,20 @@ def copy_to_host(banks: Sequence[Bank], state: State) -> dict[Path, Share]:
         for piece in leaf.pieces(shard.index, on_host):
             shares[piece.path].pieces.append(piece)
     return shares
+
+
+def copy_all_held(
+    banks: Sequence[Bank], state: State, paths: Collection[Path]
+) -> dict[Path, list[Piece]]:
+    """Every piece of these arrays that this process holds, whoever else holds it too."""
+    held: dict[Path, list[Piece]] = {path: [] for path in paths}
+    for leaf, array, _ in _dealt_out(banks, state):
+        if any(path in held for path in leaf.paths):
+            for shard in {str(s.index): s for s in array.addressable_shards}.values():
+                for piece in leaf.pieces(shard.index, np.array(shard.data)):
+                    if piece.path in held:
+                        held[piece.path].append(piece)
+    return held
 
 
 def _dealt_out(banks: Sequence[Bank], state: State) -> Iterator[tuple[_Leaf, jax.Array, int]]:

@@ -11,12 +11,21 @@ from typing import Any
 import jax
 from etils import epath
 
-from paxlite.checkpoints import arrays, checksum, evaluation_weights, identity, pieces, store
+from paxlite.checkpoints import (
+    arrays,
+    carry_over,
+    checksum,
+    evaluation_weights,
+    identity,
+    pieces,
+    store,
+)
+from paxlite.checkpoints.carry_over import Arrays, CarryOver
 from paxlite.checkpoints.damage import TRY_AGAIN, DamagedError
 from paxlite.checkpoints.manifest import FILE_NAME, Manifest
 from paxlite.errors import InputError, StorageError
 from paxlite.hardware import cluster
-from paxlite.stages.train_step import State, TrainStep, UnitState
+from paxlite.stages.train_step import State, TrainStep, UnitState, weights_of
 from paxlite.storage import paths
 
 logger = logging.getLogger(__name__)
@@ -108,7 +117,8 @@ class Restorer:
         manifest = cluster.together(lambda: Manifest.read(path))
         if path.name.isdecimal() and int(path.name) != manifest.step:
             raise DamagedError(f"it holds step {manifest.step}. Give it that name.")
-        self._check_fit(path, manifest, self.shapes)
+        self._check_model(path, manifest)
+        carried = None if self.weights_only else self._carry_over(path, manifest)
 
         reader = cluster.together(lambda: arrays.Reader(path))
         sums: dict[str, list[checksum.Checksum]] = collections.defaultdict(list)
@@ -121,10 +131,14 @@ class Restorer:
 
         if self.weights_only:
             state = self.taken(evaluation_weights.filled_by(fill, manifest.arrays))
+        elif carried:
+            state = self._taken_in_part(fill, carried, manifest)
         else:
             state = self.taken(fill)
         by_process = cluster.gather_on_leader(sums)
         cluster.on_leader(lambda: _verify(manifest, list(by_process.values())))
+        if carried:
+            _say_what_is_carried(path, carried)
         return Restored(path, manifest, state)
 
     @property
@@ -140,35 +154,86 @@ class Restorer:
         )
         return jax.block_until_ready(cluster.together(lambda: (self.take or to_devices)(fill)))
 
-    def _check_fit(
-        self, path: epath.Path, manifest: Manifest, shapes: Mapping[str, UnitState]
-    ) -> None:
-        executor = self.train_step.executor
-        stored = {name: f"{a['dtype']}{a['shape']}" for name, a in manifest.arrays.items()}
-        wanted = {
-            pieces.name_of(where): f"{share.dtype.name}{list(share.shape)}"
-            for where, share in pieces.stored_arrays(executor.banks, shapes).items()
+    def _taken_in_part(self, fill: pieces.Fill, carried: CarryOver, manifest: Manifest) -> State:
+        """What is not carried over is as at the start of a run from these weights."""
+        # A weight that leaves its optimizer behind becomes what that optimizer meant it to be.
+        left = {name: a for name, a in manifest.arrays.items() if name not in carried.in_use}
+        fill = evaluation_weights.filled_by(fill, left)
+        banks, fresh = self.train_step.executor.banks, {}
+        if missing := [
+            where
+            for where in pieces.stored_arrays(banks, self.shapes)
+            if where[0] == "optimizer" and pieces.name_of(where) not in carried.sources
+        ]:
+            # It waits on the host, so that the devices never hold two states.
+            weights = weights_of(dataclasses.replace(self, weights_only=True).taken(fill))
+            fresh = pieces.copy_all_held(banks, self.train_step.init(weights), missing)
+            del weights
+        return self.taken(carried.filled_by(fill, fresh))
+
+    @functools.cached_property
+    def _wanted(self) -> Arrays:
+        shares = pieces.stored_arrays(self.train_step.executor.banks, self.shapes)
+        return {
+            pieces.name_of(where): {"shape": list(share.shape), "dtype": share.dtype.name}
+            for where, share in shares.items()
         }
-        misfits = identity.changes(stored, wanted, absent="none")
-        weights = [line for line in misfits if line.startswith("weights.")]
-        settings = identity.model_changes(manifest.model, identity.describe(executor.model))
-        if weights or (settings and not self.other_run):
-            what, lines, advice = "model", settings + weights, "give another --job_log_dir"
-        elif misfits and not self.weights_only:
-            what, lines = "optimizer", misfits
-            advice = f"keep the weights alone with another --job_log_dir and INIT_FROM={path}"
-        else:
-            if settings:
-                logger.warning(
-                    "The weights of %s come from another model:%s", path, _list(settings)
-                )
-            return
-        config = identity.config_changes(manifest.config, self.config)
-        raise InputError(
-            f"{path} holds another {what}. From the checkpoint to this run:{_list(lines)}\n"
-            f"The config differs in:{_list(config)}\nChange that back, or "
-            f"{'give another INIT_FROM' if self.other_run else advice}."
+
+    def _misfits(self, manifest: Manifest) -> list[str]:
+        stored, wanted = (
+            {name: f"{array['dtype']}{array['shape']}" for name, array in listed.items()}
+            for listed in (manifest.arrays, self._wanted)
         )
+        return identity.changes(stored, wanted, absent="none")
+
+    def _check_model(self, path: epath.Path, manifest: Manifest) -> None:
+        weights = [line for line in self._misfits(manifest) if line.startswith("weights.")]
+        model = identity.describe(self.train_step.executor.model)
+        settings = identity.model_changes(manifest.model, model)
+        if weights or (settings and not self.other_run):
+            raise self._refusal(
+                manifest,
+                f"{path} holds another model. From the checkpoint to this run:",
+                settings + weights,
+                f"give another {'INIT_FROM' if self.other_run else '--job_log_dir'}",
+            )
+        if settings:
+            logger.warning("The weights of %s come from another model:%s", path, _list(settings))
+
+    def _carry_over(self, path: epath.Path, manifest: Manifest) -> CarryOver | None:
+        """How the stored optimizer's state serves this run. None if it does as it is."""
+        if not (misfits := self._misfits(manifest)):
+            return None
+        carried = carry_over.plan(manifest.arrays, self._wanted)
+        start_anew = f"keep the weights alone with another --job_log_dir and INIT_FROM={path}"
+        if not carried.sources:
+            fault = f"{path} holds another optimizer. From the checkpoint to this run:"
+            raise self._refusal(manifest, fault, misfits, start_anew)
+        if carried.out_of_step:
+            raise self._refusal(
+                manifest,
+                "a layer's weights in one group share a count of steps, but in "
+                f"{path} these have not taken as many with this optimizer as the others:",
+                carried.out_of_step,
+                "give them a group of their own in PARAMETER_GROUPS, such as "
+                f"({carried.out_of_step[0]!r}, {{}}), or {start_anew}",
+            )
+        return carried
+
+    def _refusal(self, manifest: Manifest, fault: str, lines: list[str], advice: str) -> InputError:
+        config = identity.config_changes(manifest.config, self.config)
+        return InputError(
+            f"{fault}{_list(lines)}\nThe config differs in:{_list(config)}\n"
+            f"Change that back, or {advice}."
+        )
+
+
+def _say_what_is_carried(path: epath.Path, carried: CarryOver) -> None:
+    logger.info("The optimizer's state is carried over for %d weights.", len(carried.kept))
+    if carried.fresh:
+        logger.info("It starts afresh, from a count of 0, for:%s", _list(carried.fresh, 4))
+    if carried.dropped:
+        logger.info("It stays behind in %s for:%s", path, _list(carried.dropped, 4))
 
 
 def _steps_in(folder: epath.Path) -> list[int]:

@@ -106,6 +106,8 @@ class Names:
         if not matches:
             known = [full for full, _ in (*self._built_in.items(), *self._users.items())]
             short = [full.rpartition(".")[2] for full in known]
+            # `optax.muon` is a slip for `optax.contrib.muon`, though it is nearer to `optax.lion`.
+            known = [full for full in known if full.endswith(f".{rest}")] or known
             raise InputError(
                 f"there is no class or function {name}.{suggestion(name, known if dot else short)} "
                 "To use one of your own, pass its module with --gin_import."

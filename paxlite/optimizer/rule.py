@@ -75,7 +75,8 @@ class Optimizer:
         learning_rate: jax.Array,
     ) -> tuple[Any, optax.OptState | None]:
         """The changes to one owner's trained weights, and their new state."""
-        changes, states = {}, []
+        changes: dict[str, jax.Array] = {}
+        states = []
         for (group, names), old in zip(assignment.members, assignment.split(state), strict=True):
             own_changes, new = self.rule(group).update(
                 trees.selected(gradients, names),
