@@ -23,7 +23,7 @@ def step_for(**macros):
 def whole(step, state):
     """Each stored array of `state`, by name."""
     arrays = {}
-    for path, share in pieces.copy_to_host(step.executor.units, state).items():
+    for path, share in pieces.copy_to_host(step.executor.banks, state).items():
         arrays[pieces.name_of(path)] = array = np.empty(share.shape, share.dtype)
         for piece in share.pieces:
             array[piece.where] = piece.data
@@ -45,10 +45,10 @@ def resume(tmp_path):
                     is_count = piece.data.dtype.kind == "i"
                     piece.data[...] = counts(pieces.name_of(piece.path)) if is_count else 0.5
 
-        state = pieces.copy_to_devices(old.executor.units, old.shapes, invent)
+        state = pieces.copy_to_devices(old.executor.banks, old.shapes, invent)
         store = Store(epath.Path(tmp_path), plain.experiment().checkpointing, lambda: None)
         manifest = Manifest(7, "", identity.describe(old.executor.model))
-        store.save(old.executor.units, state, manifest)
+        store.save(old.executor.banks, state, manifest)
         store.wait()
         restored = Restorer(new, "").load(epath.Path(tmp_path) / "7")
         return whole(old, state), whole(new, restored.state)

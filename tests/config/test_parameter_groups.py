@@ -1,13 +1,12 @@
 """`FROZEN` and `PARAMETER_GROUPS` as gin files write them, rightly and wrongly."""
 
-import flax.linen as nn
 import optax
 import pytest
 
 from paxlite import config, trees
 from paxlite.errors import InputError
-from paxlite.layers.language_model import shapes_of
 from paxlite.optimizer.groups import Group
+from paxlite.stages.trainee import owners
 from tests import plain
 
 
@@ -95,9 +94,8 @@ def test_muon_gin_gives_muon_the_layers_matrices_and_nothing_else(model_file):
     experiment = config.load([model_file, "muon.gin"], ["USE_BIAS = True"]).experiment
     model, optimizer = experiment.model, experiment.optimizer
     assert model.model_dims == config.load([model_file]).experiment.model.model_dims
-    ends = {"embedding": shapes_of(model.init_embedding), "head": shapes_of(model.init_head)}
-    for owner, weights in nn.meta.unbox(ends | {"layers/3": model.layer_shapes}).items():
+    for owner, weights in owners(model).items():
         for group, names in optimizer.assignment(owner, weights).members:
             for name in names:
-                is_muons = owner not in ends and trees.by_name(weights)[name].ndim == 2
+                is_muons = owner.startswith("layers/") and trees.by_name(weights)[name].ndim == 2
                 assert optimizer.rule(group).description.name == ("muon" if is_muons else "adamw")

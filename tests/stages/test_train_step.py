@@ -27,6 +27,12 @@ def update_with(gradient_values, loss=1.0, **macros):
     return before, jax.device_get(after), summary
 
 
+def first_changes(optimizer, gradients, weights, learning_rate):
+    assignment = optimizer.assignment("head", weights)
+    state = optimizer.init(assignment, weights)
+    return optimizer.update(assignment, gradients, state, weights, jnp.float32(learning_rate))[0]
+
+
 def test_clipping_is_by_the_norm_over_all_stages():
     sgd = {"OPTIMIZER": "@optax.sgd", "LEARNING_RATE": 1, "WARMUP_STEPS": 1, "WEIGHT_DECAY": 0}
     before, after, summary = update_with({"embedding": 3, "head": 4}, CLIP_NORM=1, **sgd)
@@ -76,13 +82,13 @@ def test_weight_decay_shrinks_matrices_only_under_any_optimizer(optimizer):
     rule = plain.experiment(OPTIMIZER=optimizer, WEIGHT_DECAY=0.2).optimizer
     weights = {"kernel": jnp.ones((2, 2)), "norm": jnp.ones(2), "bias": jnp.ones((2, 2))}
     zeros = jax.tree.map(jnp.zeros_like, weights)
-    changes, _ = rule.update(zeros, rule.init(weights), weights, jnp.float32(0.5))
+    changes = first_changes(rule, zeros, weights, 0.5)
     plain.assert_close(changes, zeros | {"kernel": np.full((2, 2), -0.1)})
 
 
 def test_an_optimizer_that_stores_its_rate_follows_the_schedule_or_says_that_it_does_not(paxlite):
     rule, weights = plain.experiment(OPTIMIZER="@injected_sgd").optimizer, {"w": jnp.ones(1)}
-    assert rule.update(weights, rule.init(weights), weights, jnp.float32(3))[0]["w"] == -3
+    assert first_changes(rule, weights, weights, 3)["w"] == -3
     assert paxlite("config", "--gin.OPTIMIZER=@optax.sgd")[2] == ""
     assert "keeps the first step's rate" in paxlite("config", "--gin.OPTIMIZER=@optax.rprop")[2]
 
