@@ -33,6 +33,20 @@ class Decorated(nn.Module):
         return x + nn.Dense(x.shape[-1])(nn.Dense(self.width, name="up")(x))
 
 
+class RunningMean(nn.Module):
+    """It looks back without attention."""
+
+    def __call__(self, x):
+        return x.cumsum(axis=1) / jnp.arange(1, x.shape[1] + 1)[:, None]
+
+
+class ByDepth(nn.Module):
+    @nn.compact
+    def __call__(self, x, layer):
+        self.sow("losses", "size", jnp.square(x).mean(axis=-1))
+        return x + nn.Dense(x.shape[-1])(RunningMean()(x)) / (1 + layer)
+
+
 class NotFinite(nn.Module):
     @nn.compact
     def __call__(self, x):

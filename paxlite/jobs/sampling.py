@@ -4,25 +4,34 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from paxlite.data.batch import Batch
 from paxlite.errors import InputError
-from paxlite.huggingface.from_model import unknown_kernels
 from paxlite.jobs import weights
 from paxlite.jobs.job import Job
-from paxlite.layers import Attention, DecoderBlock, stack
+from paxlite.layers import Attention, DecoderBlock, FeedForward, blockwise, kernels, stack
 from paxlite.layers.contract import ModelCall
+from paxlite.layers.dropout import RowDropout
 from paxlite.layers.embedding import TABLE
+from paxlite.layers.kernels import Kernel
 from paxlite.layers.language_model import LanguageModel
+from paxlite.layers.linear import Linear
+from paxlite.layers.norms import OffsetRMSNorm
+from paxlite.layers.stack import Weights
+from paxlite.layers.traced import TracedBlock
 from paxlite.stages.executor import ByBank
 from paxlite.stages.trainee import EMBEDDING, HEAD
+from paxlite.stages.units import Bank
 
 logger = logging.getLogger(__name__)
+
+Cache = tuple[jax.Array, jax.Array]  # One layer's keys and values, each [B, T, K, H].
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +54,8 @@ def run(job: Job, options: Options) -> str:
     if length < len(prompt) + options.max_tokens:
         logger.info("The model's %d positions leave room for %d.", length, length - len(prompt))
 
-    decoder, tokens = Decoder(model, weights.newest(job).weights, length), list(prompt)
-    random = np.random.default_rng(job.experiment.training.seed)
+    decoder = Decoder(model, job.executor.banks, weights.newest(job).weights, length)
+    tokens, random = list(prompt), np.random.default_rng(job.experiment.training.seed)
     while len(tokens) < length:
         token = choose(decoder.logits(tokens)[: tokenizer.vocab_size], options, random)
         if token == tokenizer.end_token:
@@ -62,58 +71,106 @@ def choose(logits: np.ndarray, options: Options, random: np.random.Generator) ->
     return int(best[np.argmax(logits[best] + noise)])
 
 
+class _Layer(NamedTuple):
+    stacked: Weights  # Those of its bank.
+    row: int  # Its place in the bank.
+    number: int  # Its index in the model.
+
+
 class Decoder:
     """Gives the next token's logits, for a row that only ever grows, up to `length`.
 
-    A block or a kernel of the user's own has no cache, so it is given the whole row each time.
+    The layers run as they do in evaluation. Where each is made of our own parts, they are given
+    only the new tokens, and attention keeps its keys and values. A part or a kernel of the user's
+    own may look back in any way, so a model with one is given the whole row each time.
     """
 
-    def __init__(self, model: LanguageModel, by_unit: ByBank, length: int) -> None:
-        self._model, self._weights, self._length, self._seen = model, by_unit, length, 0
-        block: Any = model.block
-        self._cache = None
-        is_stock = type(block) is DecoderBlock and type(block.attention) is Attention
-        if is_stock and not list(unknown_kernels(block.attention.kernel)):
-            _, kv_heads, width = block.attention.head_shape(model.model_dims)
-            self._cache = jnp.zeros((model.num_layers, 2, 1, length, kv_heads, width), model.dtype)
+    def __init__(
+        self, model: LanguageModel, banks: Sequence[Bank], by_bank: ByBank, length: int
+    ) -> None:
+        self._model, self._length, self._seen = model, length, 0
+        self._embedding = by_bank[EMBEDDING]
+        self._head = {TABLE: self._embedding[TABLE]} | by_bank[HEAD]
+        self._layers = {
+            number: _Layer(by_bank[bank.name], row, number)
+            for bank in banks
+            for row, number in enumerate(bank.layers)
+        }
+        self._caches: list[Cache | None] = [None] * model.num_layers
+        self._can_cache = all(map(_can_cache, model.distinct_blocks))
+        self._embed, self._logits = jax.jit(model.embed), jax.jit(self._logits_at)
+        self._run = jax.jit(self._run_layer, static_argnums=0, donate_argnums=4)
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
-        start, padding = (0, self._length - len(tokens)) if self._cache is None else (self._seen, 0)
-        fresh, self._seen = np.pad(tokens[start:], (0, padding))[None], len(tokens)
-        last = len(tokens) - 1 - start
-        logits, self._cache = self._step(self._weights, self._cache, fresh, start, last)
-        return np.asarray(logits)
+        start, stop = (self._seen, len(tokens)) if self._can_cache else (0, self._length)
+        tokens_BT = np.pad(tokens, (0, stop - len(tokens)))[None, start:]
+        positions_BT = np.arange(start, stop)[None]
+        batch = jax.device_put(Batch(tokens_BT, None, None, np.ones_like(tokens_BT), positions_BT))
+        x_BTD = self._embed(self._embedding, batch)
+        for index, cache in enumerate(self._caches):
+            block, layer = self._model.traced_at(index), self._layers[index]
+            x_BTD, self._caches[index] = self._run(block, layer, x_BTD, batch, cache)
+        self._seen = len(tokens)
+        return np.asarray(self._logits(self._head, x_BTD, len(tokens) - 1 - start))
 
-    @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-    def _step(self, by_unit: ByBank, cache: Any, tokens_BT: Any, start: Any, last: Any) -> Any:
-        model, positions_BT = self._model, start + jnp.arange(tokens_BT.shape[1])[None]
-        batch = Batch(tokens_BT, None, None, jnp.ones_like(tokens_BT), positions_BT)
+    def _run_layer(
+        self,
+        traced: TracedBlock,
+        layer: _Layer,
+        x_BTD: jax.Array,
+        batch: Batch,
+        cache: Cache | None,
+    ) -> tuple[jax.Array, Cache | None]:
+        block: Any = traced.module
+        own = jax.tree.map(lambda weight: weight[layer.row], layer.stacked)
+        call = ModelCall.of(batch).skip(layer.number)
+        if not self._can_cache:
+            return stack.run(block, own, x_BTD, call)[0], None
+        kernel = _Caching(block.attention.kernel, cache, batch.positions[0, 0], self._length)
+        block = block.copy(attention=block.attention.copy(kernel=kernel))
+        return stack.run(block, own, x_BTD, call)[0], kernel.cache
 
-        def layer(x_BTD: jax.Array, own: Any) -> Any:
-            block: Any = model.block
-            kernel = _CachedAttention(own[1], start)
-            if cache is not None:
-                block = block.copy(attention=block.attention.copy(kernel=kernel))
-            return stack.run(block, own[0], x_BTD, ModelCall.of(batch))[0], kernel.cache
+    def _logits_at(self, head: Weights, x_BTD: jax.Array, position: jax.Array) -> jax.Array:
+        return self._model.logits(head, x_BTD[:, position, None])[0, 0]
 
-        (layers,) = (w for name, w in by_unit.items() if name not in (EMBEDDING, HEAD))
-        x_BTD, cache = jax.lax.scan(layer, model.embed(by_unit[EMBEDDING], batch), (layers, cache))
-        head = {TABLE: by_unit[EMBEDDING][TABLE]} | by_unit[HEAD]
-        return model.logits(head, x_BTD[:, last][:, None])[0, 0], cache
+
+def _can_cache(traced: TracedBlock) -> bool:
+    """Whether it looks back only through one call of one of our kernels."""
+    block = traced.module
+    if type(block) is not DecoderBlock or type(block.attention) is not Attention:
+        return False
+    mixing = [type(part) for part, _ in traced.trace.parts if not _is_pointwise(part)]
+    return mixing == [DecoderBlock, Attention] and kernels.is_ours(block.attention.kernel)
+
+
+def _is_pointwise(part: nn.Module) -> bool:
+    if type(part) in (nn.LayerNorm, nn.RMSNorm):
+        return part.reduction_axes == part.feature_axes == -1
+    return type(part) in (FeedForward, Linear, OffsetRMSNorm, RowDropout)
 
 
 @dataclasses.dataclass(eq=False)
-class _CachedAttention:
-    """A kernel for positions from `start` on. It adds their keys and values to `cache`."""
+class _Caching:
+    """`kernel`, for the positions from `start` on. It adds their keys and values to `cache`."""
 
-    cache: Any
+    kernel: Kernel
+    cache: Cache | None  # None at the start of the row.
     start: jax.Array
+    length: int
 
-    def __call__(self, q: Any, k: Any, v: Any, segment_ids: Any, window: int | None) -> jax.Array:
-        self.cache = jax.lax.dynamic_update_slice_in_dim(
-            self.cache, jnp.stack([k, v]), self.start, 2
-        )
-        length = self.cache.shape[2]
-        distance = self.start + jnp.arange(q.shape[1])[:, None] - jnp.arange(length)
-        is_visible = (distance >= 0) & (distance < (window or length))
-        return jax.nn.dot_product_attention(q, self.cache[0], self.cache[1], mask=is_visible)
+    def __call__(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        segment_ids: jax.Array,
+        window: int | None,
+        soft_cap: float | None = None,
+    ) -> jax.Array:
+        if self.cache is None:
+            padding = (0, 0), (0, self.length - k.shape[1]), (0, 0), (0, 0)
+            self.cache = jnp.pad(k, padding), jnp.pad(v, padding)
+            return kernels.with_cap(self.kernel, soft_cap)(q, k, v, segment_ids, window)
+        add = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=self.start, axis=1)
+        self.cache = add(self.cache[0], k), add(self.cache[1], v)
+        return blockwise.attend_from(self.start, q, *self.cache, window, soft_cap)

@@ -66,6 +66,25 @@ class BlockwiseAttention:
         return attend(*map(pad, (q_BTNH, k_BTKH, v_BTKH, segment_ids_BT)))[:, :length]
 
 
+def attend_from(
+    start: jax.Array,
+    q_BtNH: jax.Array,
+    k_BTKH: jax.Array,
+    v_BTKH: jax.Array,
+    window: int | None,
+    soft_cap: float | None,
+) -> jax.Array:
+    """What the kernel gives at a few positions from `start` on, in a row of one document.
+
+    It is one tile, of those queries by all the keys.
+    """
+    count, (_, length, kv_heads, _) = q_BtNH.shape[1], k_BTKH.shape
+    q, k, v = (_to_blocks(x, x.shape[1], kv_heads)[0] for x in (q_BtNH, k_BTKH, v_BTKH))
+    visible_ts = _in_reach(start + jnp.arange(count), jnp.arange(length), window or length)
+    _, total, context = _add_keys(_no_keys(q), q, k, v, visible_ts[None], soft_cap)
+    return _from_blocks((context / total)[None], count, q_BtNH)
+
+
 def _forward(settings: _Settings, *inputs: jax.Array) -> tuple[jax.Array, Arrays]:
     context_BTNH, log_total = _context_and_log_total(settings, *inputs)
     # Both are named here: a policy that kept only the first would still run attention again.
@@ -86,19 +105,35 @@ def _context_and_log_total(
 
     def add_tile(running: Arrays, tile: Tile) -> Arrays:
         i, j, visible_Bts = tile
-        peak, total, context = (x[i] for x in running)
-        logits = _masked(_logits(q[i], k[j], settings.soft_cap), visible_Bts)
-        new_peak = jnp.maximum(peak, logits.max(axis=-1, keepdims=True))
-        weights, decay = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
-        total = decay * total + weights.sum(axis=-1, keepdims=True)
-        context = decay * context + _einsum("bkts,bksh->bkth", weights.astype(v.dtype), v[j])
-        updated = zip(running, (new_peak, total, context), strict=True)
-        return tuple(x.at[i].set(block) for x, block in updated)
+        own = tuple(x[i] for x in running)
+        own = _add_keys(own, q[i], k[j], v[j], visible_Bts, settings.soft_cap)
+        return tuple(x.at[i].set(block) for x, block in zip(running, own, strict=True))
 
-    zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    start: Arrays = (zeros + _MASKED, zeros, jnp.zeros(q.shape, jnp.float32))
-    peak, total, context = _over_tiles(add_tile, start, segments_BT, settings, after=q)
+    peak, total, context = _over_tiles(add_tile, _no_keys(q), segments_BT, settings, after=q)
     return _from_blocks(context / total, size, q_BTNH), (peak + jnp.log(total))[..., 0]
+
+
+def _no_keys(q: jax.Array) -> Arrays:
+    """A running softmax: each query's highest logit, its total weight and its weighted values."""
+    zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+    return zeros + _MASKED, zeros, jnp.zeros(q.shape, jnp.float32)
+
+
+def _add_keys(
+    running: Arrays,
+    q_BKtH: jax.Array,
+    k_BKsH: jax.Array,
+    v_BKsH: jax.Array,
+    visible_Bts: jax.Array,
+    soft_cap: float | None,
+) -> Arrays:
+    peak, total, context = running
+    logits = _masked(_logits(q_BKtH, k_BKsH, soft_cap), visible_Bts)
+    new_peak = jnp.maximum(peak, logits.max(axis=-1, keepdims=True))
+    weights, decay = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
+    total = decay * total + weights.sum(axis=-1, keepdims=True)
+    context = decay * context + _einsum("bkts,bksh->bkth", weights.astype(v_BKsH.dtype), v_BKsH)
+    return new_peak, total, context
 
 
 @_traced_once
@@ -161,8 +196,7 @@ def _over_tiles(
 
     def step(carry: tuple[Arrays, Arrays], _: None) -> tuple[tuple[Arrays, Arrays], None]:
         sums, (i, j) = carry
-        distance = (i * size + offsets)[:, None] - (j * size + offsets)
-        is_near = (distance >= 0) & (distance < window)
+        is_near = _in_reach(i * size + offsets, j * size + offsets, window)
         visible_Bts = is_near & (segments_Bns[:, i, :, None] == segments_Bns[:, j, None, :])
         ends_row = j == i
         following = i + ends_row, jnp.where(ends_row, jnp.maximum(0, i + 1 - reach), j + 1)
@@ -171,6 +205,11 @@ def _over_tiles(
     zero, _ = jax.lax.optimization_barrier((jnp.int32(0), after))
     start: tuple[Arrays, Arrays] = sums, (zero, zero)
     return jax.lax.scan(step, start, length=count)[0][0]
+
+
+def _in_reach(queries_t: jax.Array, keys_s: jax.Array, window: int) -> jax.Array:
+    distance_ts = queries_t[:, None] - keys_s
+    return (distance_ts >= 0) & (distance_ts < window)
 
 
 def _logits(q_BKtH: jax.Array, k_BKsH: jax.Array, soft_cap: float | None) -> jax.Array:

@@ -24,6 +24,7 @@ __all__ = [
     "Problem",
     "SplashAttention",
     "choose",
+    "is_ours",
     "rule_out",
     "with_cap",
 ]
@@ -98,6 +99,16 @@ def choose(kernel: Kernel, problem: Problem, device: AbstractDevice) -> Choice:
         kernel = kernel.fallback
     with_cap(kernel, problem.soft_cap)  # Refuses one of the user's own that cannot take it.
     return Choice(kernel, tuple(passed_over), is_default)
+
+
+def is_ours(kernel: Kernel) -> bool:
+    """Whether it calls only our kernels, which all compute the same. A user's need not."""
+    if type(kernel) is PlatformAttention:
+        return all(map(is_ours, (kernel.tpu, kernel.gpu, kernel.other)))
+    if isinstance(kernel, FusedKernel):
+        is_stock = type(kernel) in (CudnnAttention, MosaicGpuAttention, SplashAttention)
+        return is_stock and is_ours(kernel.fallback)
+    return type(kernel) is BlockwiseAttention
 
 
 def rule_out(name: str, problem: Problem, reason: str) -> None:

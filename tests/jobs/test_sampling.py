@@ -8,23 +8,61 @@ from paxlite.jobs import sampling
 from tests import plain, user_code
 from tests.data.tokenizer_samples import byte_level, folder
 
+GEMMA_LIKE = {
+    "NUM_LAYERS": 6,
+    "NUM_KV_HEADS": 1,
+    "NORM": "@OffsetRMSNorm()",
+    "DecoderBlock.post_norm": "%NORM",
+    "Attention.qk_norm": True,
+    "Attention.soft_cap": 0.5,
+    "Attention.query_scale": 0.7,
+    "LOGITS_SOFT_CAP": 1.5,
+    "LanguageModel.embedding_scale": 4,
+    "BLOCK": "[@local/DecoderBlock(), @DecoderBlock()]",
+    "local/Attention.window": 3,
+    "FIRST_BLOCKS": "[@wide/DecoderBlock()]",
+    "wide/Attention.num_kv_heads": 2,
+    "FROZEN": "['layers/1/']",
+}
+USERS_OWN = {
+    "NUM_LAYERS": 5,
+    "BLOCK": "[@ByDepth(), @DecoderBlock()]",
+    "PARAMETER_GROUPS": "[('layers/4/', {'LEARNING_RATE_SCALE': 2})]",
+}
+SLOW = pytest.mark.slow
+
+
+def one_document():
+    ones = np.ones((1, 8), np.int32)
+    return plain.random_batch(0, rows=1)._replace(segment_ids=ones, positions=ones.cumsum(1) - 1)
+
 
 @pytest.mark.parametrize(
-    ("files", "macros"),
+    ("files", "macros", "is_cached"),
     [
-        ([], {}),
-        (["llama.gin"], {"NUM_KV_HEADS": 1, "Attention.window": 3}),
-        ([], {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_nothing"}),
+        ([], {}, True),
+        (["llama.gin"], {"NUM_KV_HEADS": 1, "Attention.window": 3}, True),
+        (["llama.gin"], GEMMA_LIKE, True),
+        ([], USERS_OWN, False),
+        ([], {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_nothing"}, False),
+        *(
+            pytest.param([], macros | {"CHECKPOINT_POLICY": "save_nothing"}, False, marks=SLOW)
+            for macros in (
+                {"DecoderBlock.feed_forward": "@RunningMean()"},
+                {"DecoderBlock.feed_forward": "@Attention()"},
+                {"BLOCK": "@Attention()"},
+            )
+        ),
     ],
 )
-def test_a_token_at_a_time_gives_the_logits_of_the_whole_row(files, macros):
-    experiment = plain.experiment(*files, **macros)
-    model, weights = experiment.model, plain.placed(plain.train_step(experiment).executor)
-    ones = np.ones((1, 8), np.int32)
-    row = plain.random_batch(0, rows=1)._replace(segment_ids=ones, positions=ones.cumsum(1) - 1)
-    decoder = sampling.Decoder(model, weights, 8)
-    found = [decoder.logits(row.tokens[0, :length].tolist()) for length in range(3, 9)]
-    plain.assert_close(np.array(found), plain.logits(model, plain.init(model), row)[0, 2:], 1e-4)
+def test_a_token_at_a_time_gives_the_logits_of_the_whole_row(files, macros, is_cached):
+    experiment, row = plain.experiment(*files, **macros), one_document()
+    model, executor = experiment.model, plain.train_step(experiment).executor
+    decoder = sampling.Decoder(model, executor.banks, plain.placed(executor), 8)
+    found = [decoder.logits(row.tokens[0, :length].tolist()) for length in (3, 4, 5, 7, 8)]
+    expected = plain.logits(model, plain.init(model), row)[0, np.array([2, 3, 4, 6, 7])]
+    plain.assert_close(np.array(found), expected, 1e-4)
+    assert decoder._can_cache == is_cached
 
 
 def test_temperature_and_top_k_give_the_right_odds():
@@ -48,12 +86,11 @@ def test_a_kernel_of_the_users_own_is_sampled_from():
         return user_code.plain_kernel(4 * q, k, v, segment_ids, window)
 
     experiment = plain.experiment()
-    weights, block = plain.placed(plain.train_step(experiment).executor), experiment.model.block
+    executor, block = plain.train_step(experiment).executor, experiment.model.block
     block = block.copy(attention=block.attention.copy(kernel=sharper))
-    model = dataclasses.replace(experiment.model, block=block)
-    ones = np.ones((1, 8), np.int32)
-    row = plain.random_batch(0, rows=1)._replace(segment_ids=ones, positions=ones.cumsum(1) - 1)
-    found = sampling.Decoder(model, weights, 8).logits(row.tokens[0].tolist())
+    model, row = dataclasses.replace(experiment.model, block=block), one_document()
+    decoder = sampling.Decoder(model, executor.banks, plain.placed(executor), 8)
+    found = decoder.logits(row.tokens[0].tolist())
     plain.assert_close(found, plain.logits(model, plain.init(model), row)[0, -1], 1e-4)
 
 
