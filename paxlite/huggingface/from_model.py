@@ -40,6 +40,8 @@ def architecture_of(model: LanguageModel) -> Architecture:
         epsilon=norm.epsilon,
         norm=type(norm).__name__,
         norm_bias=getattr(norm, "use_bias", False),
+        embedding_scale=model.embedding_scale,
+        logits_soft_cap=model.logits_soft_cap,
     )
 
 

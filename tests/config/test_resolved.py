@@ -20,6 +20,8 @@ SELECTORS = {
     "gpt3_175b.gin": ["tpu-v5e-256-4", "tpu-v5p-1024", "gpu-h100-512"],
     "llama2_7b.gin": ["tpu-v5e-256", "tpu-v5p-256", "gpu-h100-64"],
     "llama3_8b.gin": ["tpu-v5e-256", "tpu-v5p-256", "gpu-h100-64"],
+    "qwen3_8b.gin": ["tpu-v5e-256", "tpu-v5p-256", "gpu-h100-64"],
+    "gemma3_27b.gin": ["tpu-v5e-256", "tpu-v5p-512", "gpu-h100-128"],
     "llama2_70b.gin": ["tpu-v5e-256", "tpu-v5e-64-4", "tpu-v5p-1024", "gpu-h100-256"],
 }
 TRAINIUM = ["neuron-trn1.32xlarge-32", "neuron-trn2.48xlarge-64"]
@@ -51,6 +53,8 @@ def test_every_shipped_rule_has_a_golden_file():
         ("llama2_7b.gin", 6_738_415_616),
         ("llama2_70b.gin", 68_976_648_192),
         ("llama3_8b.gin", 8_030_261_248),
+        ("qwen3_8b.gin", 8_190_735_360),
+        ("gemma3_27b.gin", 27_009_346_304),
         ("gpt3_175b.gin", pytest.approx(174.6e9, rel=1e-4)),
     ],
 )

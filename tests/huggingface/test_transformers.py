@@ -19,6 +19,8 @@ from paxlite.jobs import sampling, weights
 from paxlite.jobs.job import Job
 from paxlite.stages.trainee import HEAD
 from tests import plain, runs
+from tests.data.tokenizer_samples import SIZE, folder, gemma_files
+from tests.huggingface.test_families import GEMMA, LINEAR, WINDOWS, YARN
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +29,8 @@ SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embe
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 GPT2 = {"n_layer": 4, "n_embd": 32, "n_head": 4, "vocab_size": 256, "n_positions": 64}
+CAPS = {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.0}
+GEMMA3 = GEMMA | {"head_dim": 8, "sliding_window_pattern": 3, "rope_scaling": LINEAR}
 TINY = {
     "gpt2": ("gpt2", GPT2),
     "gpt2, untied": ("gpt2", GPT2 | {"activation_function": "gelu", "tie_word_embeddings": False}),
@@ -34,6 +38,12 @@ TINY = {
     "llama 3": ("llama", SIZES | {"rope_parameters": LLAMA3, "head_dim": 16, "mlp_bias": True}),
     "mistral": ("mistral", SIZES | {"sliding_window": 5}),
     "qwen2": ("qwen2", SIZES | {"tie_word_embeddings": True}),
+    "qwen3": (
+        "qwen3",
+        SIZES | WINDOWS | {"head_dim": 8, "max_window_layers": 2, "rope_parameters": dict(YARN)},
+    ),
+    "gemma2": ("gemma2", SIZES | GEMMA | CAPS | {"head_dim": 8}),
+    "gemma3": ("gemma3_text", SIZES | GEMMA3),
 }
 TOKENS = np.random.default_rng(0).integers(255, size=(1, 24), dtype=np.int32)
 
@@ -121,6 +131,37 @@ def test_a_tiny_random_model_of_each_family(name, transformers, paxlite, caplog,
     again = transformers.AutoModelForCausalLM.from_pretrained("out")
     np.testing.assert_array_equal(their_logits(again, TOKENS), their_logits(theirs, TOKENS))
     assert not caplog.messages
+
+
+def test_the_language_model_is_taken_out_of_a_multimodal_gemma(transformers, paxlite):
+    import torch
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    parts = {"text_config": SIZES | GEMMA3 | {"vocab_size": SIZE}, "vision_config": vision}
+    whole = transformers.AutoConfig.for_model("gemma3", **parts, mm_tokens_per_image=4)
+    whole = transformers.AutoModelForCausalLM.from_config(whole)
+    for weight in whole.parameters():
+        weight.data += 0.2 * torch.randn(weight.shape)
+
+    # Its tensors have one name in published files, and another in memory.
+    for place, as_published in (("published", True), ("renamed", False)):
+        whole.save_pretrained(folder(place, gemma_files()), save_original_format=as_published)
+        _, text, log = paxlite("import", place)
+        assert "tensors for images are passed over" in log
+        Path("model.gin").write_text(text)
+        assert paxlite("export", "--gin_file=model.gin", f"--output_dir={place}_out")[0] == 0
+    assert tensors_in("published").keys() != tensors_in("renamed").keys()
+    assert tensors_in("published_out") == tensors_in("renamed_out")
+
+    alone = transformers.AutoModelForCausalLM.from_pretrained("published_out")
+    assert type(alone).__name__ == "Gemma3ForCausalLM"
+    np.testing.assert_allclose(their_logits(alone, TOKENS), their_logits(whole, TOKENS), atol=1e-6)
+    text = "the  café<end_of_turn>"
+    ours = tokenizers.load("published").encode(text).tolist()
+    for place in ("published", "published_out"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(place)
+        assert (tokenizer.encode(text), tokenizer.bos_token_id) == (ours, ours[0])
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,15 @@ def test_a_model_of_175_billion_is_planned_with_no_array_and_no_data(paxlite):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "file", ["gpt3_175b.gin", "llama2_7b.gin", "llama2_70b.gin", "llama3_8b.gin"]
+    "file",
+    [
+        "gpt3_175b.gin",
+        "llama2_7b.gin",
+        "llama2_70b.gin",
+        "llama3_8b.gin",
+        "qwen3_8b.gin",
+        "gemma3_27b.gin",
+    ],
 )
 def test_the_shipped_rules_fit_their_hardware(file):
     selectors = re.findall(
