@@ -88,6 +88,13 @@ def random_batch(seed, rows=8, length=8):
     )
 
 
+def padded_batch(seed):
+    """Its first row is all padding, and its last ones end in more and more of it."""
+    batch = random_batch(seed)
+    is_real = np.arange(8) < np.array([0, 8, 8, 8, 8, 7, 5, 2])[:, None]
+    return batch._replace(counted=batch.counted & is_real, segment_ids=batch.segment_ids * is_real)
+
+
 @functools.cache
 def _parts(model):
     """The model's parts, each compiled once. The loops over the layers below stay in Python."""

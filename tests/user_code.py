@@ -114,6 +114,32 @@ class RowMixer(nn.Module):
         return x + nn.Dense(x.shape[-1], use_bias=False)(hidden)
 
 
+class Sower(nn.Module):
+    """It goes by its place in the model, and sows for each position, for each row and once."""
+
+    @nn.compact
+    def __call__(self, x, layer, rows):
+        hidden = nn.tanh(nn.Dense(8, name="up")(x))
+        gate = self.param("gate", nn.initializers.ones, ())
+        self.sow("losses", "size", jnp.square(hidden).mean(axis=-1))
+        self.sow("losses", "gate", 0.1 * gate**2)
+        self.sow("metrics", "mean", hidden.mean(axis=-1))
+        self.sow("metrics", "row", rows[:, None])
+        self.sow("metrics", "layer", layer)
+        return x + gate * nn.Dense(x.shape[-1], name="down")(hidden) / (1 + layer)
+
+
+class Sows(nn.Module):
+    collection: str = "losses"
+    label: str = "a"
+    shape: tuple[int, ...] = ()
+
+    @nn.compact
+    def __call__(self, x):
+        self.sow(self.collection, self.label, jnp.ones(self.shape))
+        return nn.Dense(x.shape[-1])(x)
+
+
 class Annotated(nn.Module):
     names: tuple[str, ...]
 
