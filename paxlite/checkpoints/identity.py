@@ -1,43 +1,52 @@
-"""What makes a model the same model, and how two runs' settings differ."""
+"""What makes a model the same model: its description in a checkpoint, and how two differ."""
 
-import ast
 import dataclasses
 import enum
 import functools
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from paxlite import layers
+from paxlite.checkpoints.configs import changes
 from paxlite.layers import Attention, Rotary
 from paxlite.layers.language_model import LanguageModel
 
-_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_PART = re.compile(rf"{_STRING}|%(?P<macro>[\w./]+)|(?P<reference>@[\w./]+(\(\))?)")
+Settings = Mapping[str, str]  # As text, by a path such as `block.attention.window`.
 
-_NOT_THE_MODEL = {
-    # How it is initialised, trained or computed.
-    *("init_std", "dropout_rate", "max_seq_len", "dtype"),
-    *("fused_qkv", "kernel", "loss_slice_tokens", "scan", "checkpoint_policy"),
-    # Any of these may be None, so they are described as they work out.
-    *("num_heads", "num_kv_heads", "dims_per_head"),
-    # Flax's own.
-    *("parent", "name"),
-}
+_HEADS = "(heads, key/value heads, width)"
+_FLAX_FIELDS = ("parent", "name")
+_UNMARKED = ("dropout_rate", "init_std", "dtype")  # For a class with no `not_the_model` of its own.
 
 
 def describe(model: LanguageModel) -> dict[str, str]:
-    """Every setting that gives the weights their meaning, by its path, as text."""
-    settings = {path.removeprefix("."): text for path, text in _settings("", model) if path}
-    attention = [part.head_shape(x[-1]) for part, x in model.parts if isinstance(part, Attention)]
-    return settings | {"(heads, key/value heads, width)": str(attention)}
+    """Every setting that gives the weights their meaning."""
+    settings = {path: text for path, text in _settings("", model) if path}
+    blocks = {path: model.traced_at(index) for index, path in enumerate(_block_paths(settings))}
+    for path, block in blocks.items():
+        parts = block.trace.parts
+        heads = [part.head_shape(x[-1]) for part, x in parts if isinstance(part, Attention)]
+        settings[f"{path}.{_HEADS}"] = str(heads)
+    return settings
+
+
+def model_changes(old: Settings, new: Settings) -> list[str]:
+    """What makes two models, as `describe` gives them, different ones.
+
+    The settings of rotary positions do not: changing them is how a model's context is extended.
+    """
+    return _changes(old, new, rotary=False)
+
+
+def rotary_changes(old: Settings, new: Settings) -> list[str]:
+    """What `model_changes` passes over."""
+    return _changes(old, new, rotary=True)
 
 
 def _settings(path: str, value: Any) -> Iterator[tuple[str, str]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield path, type(value).__name__
-        for field in dataclasses.fields(value):
-            if field.init and field.name not in _NOT_THE_MODEL:
-                yield from _settings(f"{path}.{field.name}", getattr(value, field.name))
+        for field in _fields_of_the_model(type(value)):
+            yield from _settings(_joined(path, field.name), getattr(value, field.name))
     elif isinstance(value, functools.partial):
         yield from _settings(path, value.func)
         for name, argument in value.keywords.items():
@@ -52,49 +61,56 @@ def _settings(path: str, value: Any) -> Iterator[tuple[str, str]]:
         yield path, getattr(value, "__name__", type(value).__name__)
 
 
-def changes(old: Mapping[str, str], new: Mapping[str, str], absent: str | None = None) -> list[str]:
-    """The settings that differ. One that only one side has counts only if `absent` words it."""
-    pairs = ((name, old.get(name, absent), new.get(name, absent)) for name in {**old, **new})
-    return [f"{name}: {a} -> {b}" for name, a, b in pairs if a != b and None not in (a, b)]
+def _fields_of_the_model(cls: type) -> list[dataclasses.Field[Any]]:
+    inherited = (name for base in cls.__mro__[1:] for name in vars(base).get("not_the_model", ()))
+    left_out = {*_FLAX_FIELDS, *inherited, *vars(cls).get("not_the_model", _UNMARKED)}
+    return [field for field in dataclasses.fields(cls) if field.init and field.name not in left_out]
 
 
-def model_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """What makes two models, as `describe` gives them, different ones.
-
-    The settings of rotary positions do not: changing them is how a model's context is extended.
-    """
-    rotary = _rotary_settings(old)
-    return changes({path: text for path, text in old.items() if path not in rotary}, new)
-
-
-def rotary_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """What `model_changes` passes over."""
-    return changes(_rotary_settings(old), _rotary_settings(new))
+def _changes(old: Settings, new: Settings, rotary: bool) -> list[str]:
+    lines = []
+    for theirs, ours in _side_by_side(_up_to_date(old), _up_to_date(new)):
+        owners = tuple(f"{path}." for path, text in theirs.items() if text == Rotary.__name__)
+        compared = {p: text for p, text in theirs.items() if p.startswith(owners) == rotary}
+        lines += changes(compared, ours)
+    return list(dict.fromkeys(lines))
 
 
-def _rotary_settings(settings: Mapping[str, str]) -> dict[str, str]:
-    owners = tuple(f"{path}." for path, text in settings.items() if text == Rotary.__name__)
-    return {path: text for path, text in settings.items() if path.startswith(owners)}
+def _up_to_date(settings: Settings) -> Settings:
+    """An earlier release lacked some fields of our classes, and worked as their defaults do."""
+    owners = {path: getattr(layers, text, None) for path, text in settings.items()}
+    defaults = {
+        path: text
+        for owner, cls in ({"": LanguageModel} | owners).items()
+        if isinstance(cls, type) and dataclasses.is_dataclass(cls)
+        for field in _fields_of_the_model(cls)
+        if field.default is not dataclasses.MISSING
+        for path, text in _settings(_joined(owner, field.name), field.default)
+    }
+    # With one block for all layers, it gave the heads for the whole model.
+    return defaults | {f"block.{p}" if p == _HEADS else p: text for p, text in settings.items()}
 
 
-def config_changes(old: str, new: str) -> list[str]:
-    """The bindings that differ between two resolved configs."""
-    return changes(bindings(old), bindings(new), absent="not set")
+def _side_by_side(old: Settings, new: Settings) -> Iterator[tuple[Settings, Settings]]:
+    """What lies outside the blocks, and then layer by layer, however the patterns are written."""
+    is_outside = lambda path: path.partition(".")[0] not in ("block", "first_blocks")
+    yield {path: text for path, text in old.items() if is_outside(path)}, new
+    for theirs, ours in dict.fromkeys(zip(_block_paths(old), _block_paths(new), strict=False)):
+        under = (path for path in old if f"{path}.".startswith(f"{theirs}."))
+        yield {ours + path.removeprefix(theirs): old[path] for path in under}, new
 
 
-def bindings(config: str) -> dict[str, str]:
-    """Each value of a resolved config, as it is written there."""
-    lines = (line for line in config.split("\n") if not line.startswith("import "))
-    return dict(line.partition(" = ")[::2] for line in lines if " = " in line)
+def _block_paths(settings: Settings) -> list[str]:
+    """Where each layer's block is described."""
+
+    def listed(name: str) -> list[str]:
+        count, _, word = settings.get(name, "").partition(" ")
+        return [f"{name}.{index}" for index in range(int(count))] if word == "items" else [name]
+
+    first, pattern = listed("first_blocks"), listed("block")
+    after_first = range(int(settings.get("num_layers", 0)) - len(first))
+    return first + [pattern[index % len(pattern)] for index in after_first]
 
 
-def setting(config: str, name: str) -> object:
-    """A binding's value, through its macros. A reference, which only running gives, is `...`."""
-    values = bindings(config)
-
-    def in_full(part: re.Match[str]) -> str:
-        if part["macro"]:
-            return _PART.sub(in_full, values.get(part["macro"], "..."))
-        return "..." if part["reference"] else part[0]
-
-    return ast.literal_eval(_PART.sub(in_full, values.get(name, "...")))
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import make_single_device_sharding
 
-from paxlite.stages.train_step import State, UnitState
+from paxlite.stages.train_step import BankState, State
 from paxlite.stages.units import Bank, Shapes
 
 Path = tuple[str, ...]  # Such as ("weights", "layers", "3", "attention", "query", "kernel").
@@ -72,7 +72,7 @@ def owner_and_rest(path: Path) -> tuple[Path, Path]:
     return path[1:end], path[end:]
 
 
-def stored_arrays(banks: Sequence[Bank], shapes: Mapping[str, UnitState]) -> dict[Path, Share]:
+def stored_arrays(banks: Sequence[Bank], shapes: Mapping[str, BankState]) -> dict[Path, Share]:
     """Every stored array of a state with these shapes, with no pieces yet."""
     shares: dict[Path, Share] = {}
     for bank in banks:
@@ -137,7 +137,7 @@ def _dealt_out(banks: Sequence[Bank], state: State) -> Iterator[tuple[_Leaf, jax
 Fill = Callable[[list[Piece], int], None]  # Fills pieces that this many local devices will hold.
 
 
-def copy_to_devices(banks: Sequence[Bank], shapes: Mapping[str, UnitState], fill: Fill) -> State:
+def copy_to_devices(banks: Sequence[Bank], shapes: Mapping[str, BankState], fill: Fill) -> State:
     """A state with these shapes. The host holds one shard of one array at a time."""
 
     def load(bank: Bank, key_path: Sequence[Any], wanted: Shapes) -> jax.Array:

@@ -15,6 +15,7 @@ from paxlite.checkpoints import (
     arrays,
     carry_over,
     checksum,
+    configs,
     evaluation_weights,
     identity,
     pieces,
@@ -25,7 +26,7 @@ from paxlite.checkpoints.damage import TRY_AGAIN, DamagedError
 from paxlite.checkpoints.manifest import FILE_NAME, Manifest
 from paxlite.errors import InputError, StorageError
 from paxlite.hardware import cluster
-from paxlite.stages.train_step import State, TrainStep, UnitState, weights_of
+from paxlite.stages.train_step import BankState, State, TrainStep, weights_of
 from paxlite.storage import paths
 
 logger = logging.getLogger(__name__)
@@ -142,7 +143,7 @@ class Restorer:
         return Restored(path, manifest, state)
 
     @property
-    def shapes(self) -> Mapping[str, UnitState]:
+    def shapes(self) -> Mapping[str, BankState]:
         shapes = self.train_step.shapes
         if self.weights_only:
             return {name: state._replace(optimizer=None) for name, state in shapes.items()}
@@ -184,7 +185,7 @@ class Restorer:
             {name: f"{array['dtype']}{array['shape']}" for name, array in listed.items()}
             for listed in (manifest.arrays, self._wanted)
         )
-        return identity.changes(stored, wanted, absent="none")
+        return configs.changes(stored, wanted, absent="none")
 
     def _check_model(self, path: epath.Path, manifest: Manifest) -> None:
         weights = [line for line in self._misfits(manifest) if line.startswith("weights.")]
@@ -221,7 +222,7 @@ class Restorer:
         return carried
 
     def _refusal(self, manifest: Manifest, fault: str, lines: list[str], advice: str) -> InputError:
-        config = identity.config_changes(manifest.config, self.config)
+        config = configs.config_changes(manifest.config, self.config)
         return InputError(
             f"{fault}{_list(lines)}\nThe config differs in:{_list(config)}\n"
             f"Change that back, or {advice}."

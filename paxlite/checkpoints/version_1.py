@@ -1,6 +1,6 @@
 """What a version 1 checkpoint lacks: each source's position, which follows from its config."""
 
-from paxlite.checkpoints import identity
+from paxlite.checkpoints import configs
 from paxlite.checkpoints.manifest import Manifest
 from paxlite.data.mixture import Interleaving, Mixture
 from paxlite.data.positions import Position
@@ -10,12 +10,12 @@ from paxlite.data.sources import name_of
 def positions(manifest: Manifest, present: Mixture) -> list[Position]:
     """Where the sources stood. A setting that a function gave is taken to be as at `present`."""
     config, fingerprints = manifest.config, manifest.data_fingerprint.split()
-    length = identity.setting(config, "paxlite.LanguageModel.max_seq_len")
-    packed = identity.setting(config, "paxlite.Data.packed")
+    length = configs.setting(config, "paxlite.LanguageModel.max_seq_len")
+    packed = configs.setting(config, "paxlite.Data.packed")
     length = int(length) if isinstance(length, int | float) else present.length
     packed = packed if isinstance(packed, bool) else present.sources[0].packed
 
-    files = identity.setting(config, "paxlite.Data.train_files")
+    files = configs.setting(config, "paxlite.Data.train_files")
     written = list(files.items()) if isinstance(files, dict) else [(files, 1)]
     if len(written) != len(fingerprints):
         written = [(..., ...)] * len(fingerprints)

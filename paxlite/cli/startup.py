@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from absl.flags import FlagValues
 
 from paxlite import config
-from paxlite.checkpoints import identity
+from paxlite.checkpoints import configs
 from paxlite.cli import flags
 from paxlite.errors import InputError
 from paxlite.hardware import cluster
@@ -107,7 +107,7 @@ def job_on_one_device(given: FlagValues) -> Iterator[Job]:
 
 def _check_all_agree(settings: str) -> None:
     leaders = cluster.on_leader(lambda: settings)
-    for rank, changes in cluster.gather(identity.config_changes(leaders, settings) or None).items():
+    for rank, changes in cluster.gather(configs.config_changes(leaders, settings) or None).items():
         raise InputError(
             f"process {rank} has another config than process 0 ({'; '.join(changes)}). "
             "Give every process the same files and bindings."

@@ -58,7 +58,8 @@ _MODEL = {
     ),
     "TRAINABLE_POSITION_EMB": _Only((True,)),
     "NORM_POLICY": _Only(("pre",)),
-    **dict.fromkeys(("SOFTMAX_CAP_LOGITS", "ATTEN_LOGIT_CAP"), _Only((None, 0))),
+    "SOFTMAX_CAP_LOGITS": _Converted("LOGITS_SOFT_CAP", lambda cap: cap or None),
+    "ATTEN_LOGIT_CAP": _Converted("paxlite.Attention.soft_cap", lambda cap: cap or None),
     **dict.fromkeys(("RELATIVE_BIAS", "ENABLE_DCONV", "STREAM_IO"), _Only((False,))),
 }
 _CLASSES: dict[str, dict[str, Any]] = {

@@ -32,7 +32,7 @@ from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.layers.embedding import TABLE
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.stack import Weights
-from paxlite.stages.train_step import UnitState, weights_of
+from paxlite.stages.train_step import BankState, weights_of
 from paxlite.stages.trainee import EMBEDDING, HEAD
 from paxlite.storage import paths
 
@@ -53,7 +53,7 @@ class SmallRun:
         cluster.together(lambda: step.compile(job.batch_size, with_init=True))
         state, inputs = step.init(), job.executor.place(batch, step.seed)
         by_bank, sums = job.executor.gradients(weights_of(state), inputs)
-        as_state = {name: UnitState(own, None) for name, own in by_bank.items()}
+        as_state = {name: BankState(own, None) for name, own in by_bank.items()}
         gradients = pieces.copy_to_host(job.executor.banks, as_state)
         _, summary = step.update(state, by_bank, sums, inputs)
 

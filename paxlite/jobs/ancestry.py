@@ -4,7 +4,7 @@ import contextlib
 import logging
 from typing import NamedTuple
 
-from paxlite.checkpoints import identity, store
+from paxlite.checkpoints import configs, store
 from paxlite.checkpoints.damage import DamagedError
 from paxlite.checkpoints.manifest import Manifest
 from paxlite.errors import InputError
@@ -33,7 +33,7 @@ def trace(init_from: str | None) -> Ancestry:
                 return Ancestry(longest, Published(init_from))
             config = _config_of(init_from)
             longest = max(longest, _row_length(config))
-            earlier = identity.setting(config, "paxlite.Checkpointing.init_from")
+            earlier = configs.setting(config, "paxlite.Checkpointing.init_from")
             init_from = earlier if isinstance(earlier, str) else None
     except InputError as error:
         logger.warning("The config is written anew, since %s", error)
@@ -62,7 +62,7 @@ def longest_rows(run: str, last_step: int) -> int:
 
 
 def _row_length(config: str) -> int:
-    length = identity.setting(config, "paxlite.LanguageModel.max_seq_len")
+    length = configs.setting(config, "paxlite.LanguageModel.max_seq_len")
     return int(length) if isinstance(length, int | float) else 0
 
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 
-from paxlite.checkpoints import identity, version_1
+from paxlite.checkpoints import configs, identity, version_1
 from paxlite.checkpoints.manifest import Manifest
 from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.checkpoints.store import Store, steps_in
@@ -230,7 +230,7 @@ class Trainer:
                 logger.warning("Checkpoint %d is set aside as %s.", step, target)
 
     def _say_what_changed(self, manifest: Manifest) -> None:
-        changes = identity.config_changes(manifest.config, self.job.config)
+        changes = configs.config_changes(manifest.config, self.job.config)
         listed = "".join(f"\n  {change}" for change in changes)
         logger.info("Restored step %d.%s", self.step, listed and f" Changed since then:{listed}")
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 from etils import epath
 
-from paxlite.checkpoints import identity
+from paxlite.checkpoints import configs
 from paxlite.errors import InputError, RunError
 from paxlite.experiment import LoggerSpec
 from paxlite.run.loggers import CLOSING_SECONDS
@@ -102,7 +102,7 @@ def _run_id(folder: epath.Path, wanted: str | None) -> str:
 def _settings_in(config: str) -> dict[str, object]:
     """Numbers stay numbers, for runs to be sorted by. The wiring of macros is left out."""
     settings: dict[str, object] = {}
-    for name, text in identity.bindings(config).items():
+    for name, text in configs.bindings(config).items():
         if "." in name and text.startswith("%"):
             continue
         try:

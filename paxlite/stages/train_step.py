@@ -29,14 +29,14 @@ from paxlite.stages.trainee import HEAD
 from paxlite.stages.units import Bank, Shapes, shardings
 
 
-class UnitState(NamedTuple):
+class BankState(NamedTuple):
     """For layers, every leaf of both has the layer axis first."""
 
     weights: Weights
     optimizer: optax.OptState | None  # For the weights that are trained.
 
 
-State = dict[str, UnitState]  # By the bank's name.
+State = dict[str, BankState]  # By the bank's name.
 
 
 class TrainStep:
@@ -113,7 +113,7 @@ class TrainStep:
         init = functools.partial(self.optimizer.init, bank.assignment)
         return _layer_by_layer(bank, init)(bank.trained(weights))
 
-    def _state_shapes(self, bank: Bank) -> UnitState:
+    def _state_shapes(self, bank: Bank) -> BankState:
         """A moment is sharded like the weight whose path and shape it has; the rest is small."""
         weights = dict(jax.tree.leaves_with_path(bank.stored))
         small = NamedSharding(bank.mesh, PartitionSpec("stage") if bank.layers else PartitionSpec())
@@ -127,7 +127,7 @@ class TrainStep:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
 
         moments = jax.eval_shape(functools.partial(self.init_optimizer, bank), bank.stored)
-        return UnitState(bank.stored, jax.tree.map_with_path(place, moments))
+        return BankState(bank.stored, jax.tree.map_with_path(place, moments))
 
 
 class _Stage:
@@ -156,7 +156,7 @@ class _Stage:
         key = jax.random.key(seed)
         weights = given or {name: nn.meta.unbox(b.init(key)) for name, b in self.banks.items()}
         return {
-            name: UnitState(weights[name], self.step.init_optimizer(bank, weights[name]))
+            name: BankState(weights[name], self.step.init_optimizer(bank, weights[name]))
             for name, bank in self.banks.items()
         }
 
@@ -169,13 +169,13 @@ class _Stage:
             scale *= optimizer.clip_norm / jnp.maximum(summary[GRAD_NORM], optimizer.clip_norm)
         learning_rate = jnp.float32(optimizer.schedule(seed_and_step[1].astype(jnp.int32)))
 
-        def update(bank: Bank, whole: UnitState, gradient_sums: Weights) -> UnitState:
-            old = UnitState(bank.trained(whole.weights), whole.optimizer)
+        def update(bank: Bank, whole: BankState, gradient_sums: Weights) -> BankState:
+            old = BankState(bank.trained(whole.weights), whole.optimizer)
             clipped = jax.tree.map(lambda g, w: (g * scale).astype(w.dtype), gradient_sums, old[0])
             changes, moments = optimizer.update(
                 bank.assignment, clipped, old.optimizer, old.weights, learning_rate
             )
-            new = UnitState(optax.apply_updates(old.weights, changes), moments)
+            new = BankState(optax.apply_updates(old.weights, changes), moments)
             new = jax.tree.map(lambda a, b: jnp.where(finite, a, b).astype(b.dtype), new, old)
             return new._replace(weights=trees.replaced(whole.weights, trees.by_name(new.weights)))
 

@@ -68,6 +68,21 @@ def test_a_rollback_goes_on_and_saves_on_another_layout(paxlite, copy, unbroken,
     assert aside == ["README", "metrics.jsonl", "rolled-back-10", "rolled-back-8"]
 
 
+@pytest.mark.slow
+def test_blocks_that_differ_resume_on_another_layout_with_what_they_sow(paxlite):
+    model = {"NUM_LAYERS": 7, "FIRST_BLOCKS": "[@Mixer()]", "BLOCK": "[@Sower(), @RowMixer()]"}
+    model |= {"FROZEN": "['^layers/0/']", "CHECKPOINT_POLICY": "save_dot_only", "MAX_STEPS": 4}
+    assert paxlite(*runs.flags("a", **model), "--gin_import=tests.user_code")[0] == 0
+    shutil.copytree("a", "b")
+    other = runs.flags("b", NUM_STAGES=3, LAYER_SPLIT=[2, 0, 5], **model)
+    assert paxlite(*other, "--gin_import=tests.user_code", "--checkpoint_step=2")[0] == 0
+    assert {"losses/gate", "metrics/layer"} < plain.metrics(Path("b"))[-1].keys()
+    plain.assert_close(
+        plain.metrics(Path("b"))[-1]["losses/gate"], plain.metrics(Path("a"))[-1]["losses/gate"]
+    )
+    plain.assert_close(stored("b", 4), stored("a", 4), 1e-3)
+
+
 def flip_a_weight(checkpoint):
     wanted = stored(checkpoint.parent.parent, checkpoint.name)["weights"]["embedding"]["table"]
     for file in checkpoint.glob("*/d/*"):

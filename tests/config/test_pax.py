@@ -101,6 +101,15 @@ def test_each_binding_takes_effect(tmp_path):
     assert list(experiment.mesh_shape().total) == [2, 1, 1, 2]
 
 
+@pytest.mark.parametrize(("caps", "expected"), [((30, 50.0), (30, 50)), ((0, 0.0), (None, None))])
+def test_logit_caps_carry_over_and_zero_is_off(tmp_path, caps, expected):
+    lines = "  SOFTMAX_CAP_LOGITS = {}\n  ATTEN_LOGIT_CAP = {}\n".format(*caps)
+    model = load(
+        tmp_path, text=PAX.replace("  NUM_LAYERS", f"{lines}  NUM_LAYERS")
+    ).experiment.model
+    assert (model.logits_soft_cap, model.block.attention.soft_cap) == expected
+
+
 def test_three_updates_follow_praxiss_formulas(tmp_path):
     optimizer = load(tmp_path).experiment.optimizer
     rate = lambda taken: float(optimizer.schedule(taken))

@@ -18,6 +18,14 @@ from tests import plain, runs
 SCHEDULES = ["zero_bubble", "1f1b", "gpipe", "interleaved", "1f1b", "zero_bubble", "zbv", "spmd"]
 MESHES = [[2, 1, 1, 1], [2, 1, 2, 2], [2, 2, 1, 2]]
 LARGER = {"MODEL_DIMS": 64, "HIDDEN_DIMS": 128, "MAX_SEQ_LEN": 16, "NUM_STAGES": 2}
+UNLIKE = {
+    "NUM_LAYERS": 9,
+    "FIRST_BLOCKS": "[@Mixer()]",
+    "BLOCK": "[@Sower(), @DecoderBlock()]",
+    "FROZEN": "['^embedding/', '^layers/[0-3]/', 'attention/']",
+    "ICI_MESH_SHAPE": [2, 1, 2, 1],
+    "SHARDING_TOLERANCE": 1,
+}
 
 
 def measured(experiment):
@@ -55,6 +63,7 @@ def cases():
         macros["USE_REPEATED_LAYER"] = index != 4
         marks = [pytest.mark.slow] * bool(index)
         yield pytest.param(macros, id="-".join(map(str, macros.values())), marks=marks)
+    yield pytest.param(UNLIKE | {"PIPELINE_SCHEDULE": "zbv"}, id="unlike", marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("macros", list(cases()))
