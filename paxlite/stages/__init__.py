@@ -6,6 +6,7 @@ in order, and `simulator` checks and times them. `pipelining` has the settings t
 What is laid out: a `trainee` is the model with how each weight is trained. Its layers' `costs` give
 the `balance` of the split.
 
-Running it: `units` cuts the model along the layout into `runs`, `programs` has each unit's programs,
-and `executor` calls them in the schedule's order, on a `runtime`, or on shapes in a `rehearsal`.
+Running it: `units` cuts the model along the layout into `runs`, `programs` has each unit's
+programs, and `executor` calls them in the schedule's order, on a `runtime`, or on shapes in a
+`rehearsal`.
 """

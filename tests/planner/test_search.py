@@ -70,6 +70,20 @@ def test_figures_that_are_scaled_from_one_trace_are_those_of_a_trace_of_their_ow
 
 
 @pytest.mark.slow
+def test_it_counts_each_layer_by_its_own_block_and_by_what_is_frozen():
+    macros = REAL | {"BLOCK": "[@wide/DecoderBlock(), @DecoderBlock()]", "NUM_LAYERS": 9}
+    macros |= {"wide/FeedForward.hidden_dims": 16384, "FROZEN": "['^embedding/', 'layers/[0-4]/']"}
+    experiment = plain.experiment(NUM_STAGES=2, **macros | {"BlockwiseAttention.block_size": 512})
+    search = Search(experiment, Request(experiment).machine)
+    best = search.best()
+    exact = Request(best.applied_to(experiment)).plan()
+    for scaled, own in zip(search.plan(best).memory, exact.memory, strict=True):
+        assert scaled.peak == pytest.approx(own.peak, rel=0.05)
+    assert search.plan(best).seconds == pytest.approx(exact.seconds)
+    assert exact.seconds <= Request(experiment).plan().seconds
+
+
+@pytest.mark.slow
 def test_what_it_prints_fits_and_trains_as_it_is(paxlite):
     Path("mine.gin").write_text(paxlite("config", *runs.light("run", MAX_STEPS=2))[1])
     paxlite = functools.partial(paxlite, "--gin_import=" + str(runs.TESTS / "user_code.py"))
