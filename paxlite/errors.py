@@ -77,7 +77,8 @@ def blamed_on_input(doing: str, *macros: str) -> Iterator[None]:
     """Reports a failure of code that the user chose or wrote as an `InputError`, with its line."""
     try:
         yield
-    except InputError:
+    except InputError as error:
+        error.macros = error.macros or macros
         raise
     except Exception as error:
         python = map(sysconfig.get_path, ("stdlib", "purelib"))

@@ -51,14 +51,14 @@ def assert_plain(model, macros):
     assert {name for name in summary if "/" in name} == set(figures) - {"loss"}
     plain.assert_close({name: summary[name] for name in figures}, figures, 1e-4)
 
-    is_frozen = lambda name: any(re.search(p, name) for p in experiment.optimizer.frozen)
+    frozen = experiment.optimizer.frozen
+    is_frozen = lambda name: any(re.search(p, name.replace(".", "/")) for p in frozen)
     trained = {name: g for name, g in trees.by_name(gradients).items() if not is_frozen(name)}
     plain.assert_close(found, trained, 1e-4)
     norm = np.sqrt(sum(np.square(g).sum() for g in trained.values()))
     np.testing.assert_allclose(summary["grad_norm"], norm, rtol=1e-4)
-    assert {name for name in before if before[name].tobytes() != after[name].tobytes()} == {
-        *trained
-    }
+    moved = {name for name in before if before[name].tobytes() != after[name].tobytes()}
+    assert moved == trained.keys()
     return summary
 
 

@@ -24,10 +24,16 @@ class OneOfFour(nn.Module):
         return length * width
 
 
+class Whole(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(16)(OneOfFour(name="part")(x))
+
+
 def test_a_part_states_its_own_costs_and_precision():
-    block = TracedBlock(nn.Sequential([OneOfFour(), nn.Dense(16)]), 8, 16, np.dtype(jnp.bfloat16))
+    block = TracedBlock(Whole(), 8, 16, np.dtype(jnp.bfloat16))
     weights = trees.by_name(nn.meta.unbox(block.trace.cast(block.dtype)))
-    assert [name for name, w in weights.items() if w.dtype == block.dtype] == ["layers_0/matrices"]
+    assert [name for name, w in weights.items() if w.dtype == block.dtype] == ["part.matrices"]
     assert Costs(block, frozenset(weights), True).useful_flops == 3 * (2 * 2 * 16 * 16 + 8 * 16)
 
 
@@ -43,7 +49,6 @@ def test_each_layer_costs_what_its_block_does_for_what_is_trained():
 
 def test_a_stage_of_frozen_layers_is_given_more_of_them():
     model = {"BLOCK": "@Mixer()", "Mixer.width": 4096, "NUM_LAYERS": 16, "NUM_STAGES": 2}
-    split = lambda frozen: plain.experiment(FROZEN=frozen, **plain.LIGHT | model).layout.layers_on(
-        0
-    )
-    assert (len(split("[]")), len(split("['^embedding/', '^layers/(.|1[01])/']"))) == (8, 12)
+    for frozen, count in {"[]": 8, "['^embedding/', '^layers/(.|1[01])/']": 12}.items():
+        layout = plain.experiment(FROZEN=frozen, **plain.LIGHT | model).layout
+        assert len(layout.layers_on(0)) == count
