@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
-from paxlite.hardware.allocator import keep_freed_memory
+from paxlite.hardware.host import keep_freed_memory
 
 from paxlite.layers import Rotary
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from paxlite.hardware.allocator import keep_freed_memory
+from paxlite.hardware.host import keep_freed_memory
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.nn import functional

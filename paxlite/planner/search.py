@@ -28,7 +28,7 @@ from paxlite.stages.trainee import Contents, LayerKind
 # Whether each has a W.
 SCHEDULES: dict[Any, bool] = {"1f1b": False, "interleaved": False, "zero_bubble": True, "zbv": True}
 _PROBE_LAYERS = 2
-_HOPELESS = 1.1  # How much slower than a plan that fits one may be with unlimited memory.
+_HOPELESS = 1.15  # How much slower than a plan that fits one may be with unlimited memory.
 _BUDGET = 100_000  # The simulated actions that may go on improvement. It bounds the search's time.
 
 

@@ -35,7 +35,7 @@ def test_a_run_fills_its_folder_and_its_config_repeats_it(paxlite):
     assert [row["step"] for row in rows] == [1, 3, 6, 7]
     assert rows[-1]["loss"] < rows[0]["loss"]
     assert rows[0]["learning_rate"] == pytest.approx(0.005)
-    flops = plain.experiment().model.flops_per_token * 64
+    flops = plain.experiment().trainee.flops_per_token * 64
     for row in rows:
         assert row["tokens_per_second"] == pytest.approx(row["tokens"] / row["step_seconds"])
         assert row["mfu"] == pytest.approx(flops / row["step_seconds"] / 2e9)

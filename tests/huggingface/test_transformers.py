@@ -86,9 +86,8 @@ def our_logits(job, tokens):
 
 
 def our_sample(job, tokens, count):
-    decoder = sampling.Decoder(
-        job.experiment.model, weights.newest(job).weights, len(tokens) + count
-    )
+    model, by_bank = job.experiment.model, weights.newest(job).weights
+    decoder = sampling.Decoder(model, job.executor.banks, by_bank, len(tokens) + count)
     for _ in range(count):
         tokens = [*tokens, int(decoder.logits(tokens).argmax())]
     return tokens

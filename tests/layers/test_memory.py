@@ -67,7 +67,9 @@ def test_the_loss_holds_one_slice_of_logits_at_any_length():
             shape((1, length), "i4"),
             shape((1, length), bool),
         )
-        both = lambda w, part: loss.loss_sum_and_gradients(lambda w, x: x @ w, w, part, 256, w)
+        both = lambda w, part: loss.Objective(0.0).sums_and_gradients(
+            lambda w, x: x @ w, w, part, 256, w
+        )
         return jax.jit(both).lower(table, part).compile().memory_analysis().temp_size_in_bytes
 
     short, long = map(scratch, LENGTHS)
