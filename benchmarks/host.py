@@ -3,6 +3,7 @@
 python benchmarks/host.py [dispatch] [schedules] [compilation]
 """
 
+import itertools
 import os
 import re
 import subprocess
@@ -59,18 +60,21 @@ def schedules() -> None:
 
 def compilation() -> None:
     """gin/bench.gin on two stages, scanned, with an empty cache and then with a full one."""
-    print("| layers | first start, seconds | second start |\n|---|---|---|")
-    for layers in (8, 64):
+    print("| blocks | layers | first start, seconds | second start |\n|---|---|---|---|")
+    pattern = {"BLOCK": "[@a/DecoderBlock(), @a/DecoderBlock(), @DecoderBlock()]"}
+    blocks = {"alike": {}, "a pattern of 3": pattern | {"a/Attention.window": 64}}
+    for name, layers in itertools.product(blocks, (12, 96)):
         with tempfile.TemporaryDirectory() as folder:
             macros = {"NUM_LAYERS": layers, "USE_REPEATED_LAYER": True, "MAX_STEPS": 1}
             macros |= {"PIPELINE_SCHEDULE": "1f1b", "BATCH_SIZE": 8, "CACHE_DIR": folder}
+            macros |= blocks[name] | {"LAYER_SPLIT": [layers // 2 + 1, layers // 2 - 1]}
             command = [sys.executable, "-m", "paxlite", "--gin_file=bench.gin"]
-            command += [f"--gin.{name}={value}" for name, value in macros.items()]
+            command += [f"--gin.{macro}={value}" for macro, value in macros.items()]
             logs = [
                 subprocess.run(command, cwd=folder, capture_output=True, text=True) for _ in "12"
             ]
         first, second = (re.findall(r"Compiled in (\S+)", log.stderr)[0] for log in logs)
-        print(f"| {layers} | {first} | {second} |", flush=True)
+        print(f"| {name} | {layers} | {first} | {second} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ GPU_CONFIGS = [
     (ON_H100, *TWO_STAGES, "PIPELINE_SCHEDULE = spmd", "CHECKPOINT_POLICY = offload_layer_input"),
     (("llama3_8b.gin", "gpu-h100-64", "h100:8"),),
     (("llama2_70b.gin", "gpu-h100-256", "h100:8"),),
+    (("gemma3_27b.gin", "gpu-h100-128", "h100:8"),),
 ]
 
 

@@ -95,6 +95,10 @@ class Walk:
             local = [arg._replace(axes=arg.axes.difference(self._mesh)) for arg in args]
             return [value._replace(axes=axes) for value in self._jaxpr(inner[0], local)]
         if name == "optimization_barrier":
+            if any("data" in arg.axes and ROWS not in arg.axes for arg in args):
+                # Weights' gradients: it parts two layers of one scan's body in the backward pass.
+                self._read(self._gathers)
+                self._gathers.clear()
             return args
         if inner and name not in _UNFUSED and len(inner[0].invars) == len(args):
             return self._jaxpr(inner[0], args)
@@ -143,12 +147,13 @@ class Walk:
         # And under `vmap` over the stages, any carry is split among them.
         carry = [value._replace(axes=value.axes | every & {"stage"}) for value in carry]
         slices = [_Value(x.axes - layers) for x in xs]
-        start, outer, earlier = self._now, self._runs, len(self._gathers)
+        start, outer, earlier, self._gathers = self._now, self._runs, self._gathers, []
         self._runs = np.roll(outer, 2 * len(layers)) * eqn.params["length"]
         results = self._jaxpr(eqn.params["jaxpr"], [*consts, *carry, *slices])
         self._runs = outer
         # XLA starts a layer's gathers early, so all of them are there at once.
-        self._read([*args, *results, *self._gathers[earlier:]])
+        self._read([*args, *results, *self._gathers])
+        self._gathers = earlier + self._gathers
         for value in results[: len(carry)]:
             self._in_place(value)
         ys = zip(eqn.outvars[len(carry) :], results[len(carry) :], strict=True)

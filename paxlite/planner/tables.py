@@ -44,7 +44,7 @@ def as_text(plan: Plan, source: str) -> str:
         f"bubble {plan.timeline.bubble:.1%} of the busy time, recomputation {plan.recomputed:.1%}",
         f"traffic a step: {size(plan.bytes_between_stages)} between stages, "
         f"{size(plan.bytes_to_host)} to and from the host",
-        *(f"attention kernel: {choice}" for choice in machine.kernels(plan.experiment.model)),
+        *dict.fromkeys(f"attention kernel: {k}" for k in machine.kernels(plan.experiment.model)),
         f"estimate: {plan.seconds:.3g} s a step, MFU {plan.mfu:.0%}, {speeds}",
         "It does not fit. --search looks for settings that do." if plan.excess else "It fits.",
     ]
