@@ -11,8 +11,8 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
-from paxlite.hardware.host import keep_freed_memory
 
+from paxlite.hardware.host import keep_freed_memory
 from paxlite.layers import Rotary
 
 settings = SimpleNamespace(**json.loads(sys.argv[1]))

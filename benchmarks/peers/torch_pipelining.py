@@ -12,10 +12,11 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from paxlite.hardware.host import keep_freed_memory
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.nn import functional
+
+from paxlite.hardware.host import keep_freed_memory
 
 settings = SimpleNamespace(**json.loads(sys.argv[1]))
 WIDTH, LENGTH, HEADS = settings.width, settings.length, settings.heads

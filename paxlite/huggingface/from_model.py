@@ -1,6 +1,5 @@
 """The `Architecture` of one of our models, if it is made of parts that families have."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -10,14 +9,6 @@ from paxlite.errors import InputError
 from paxlite.huggingface.architecture import ACTIVATIONS, Architecture, Block
 from paxlite.huggingface.rope import SCALINGS
 from paxlite.layers import Attention, DecoderBlock, FeedForward, Rotary
-from paxlite.layers.blockwise import BlockwiseAttention
-from paxlite.layers.kernels import (
-    CudnnAttention,
-    Kernel,
-    MosaicGpuAttention,
-    PlatformAttention,
-    SplashAttention,
-)
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.norms import OffsetRMSNorm
 from paxlite.layers.positions import LearnedPositions
@@ -89,17 +80,6 @@ def _activation(feed_forward: FeedForward) -> tuple[str, bool]:
     if not names:
         raise _unlike("its activation is none of gelu, relu and silu")
     return names[0], getattr(feed_forward.activation, "keywords", {}).get("approximate", True)
-
-
-def unknown_kernels(kernel: Kernel) -> Iterator[Kernel]:
-    """The user's own among those that `kernel` may call. Each of ours is plain causal attention."""
-    if type(kernel) is PlatformAttention:
-        for each in (kernel.tpu, kernel.gpu, kernel.other):
-            yield from unknown_kernels(each)
-    elif type(kernel) in (CudnnAttention, MosaicGpuAttention, SplashAttention):
-        yield from unknown_kernels(kernel.fallback)  # type: ignore[attr-defined]
-    elif type(kernel) is not BlockwiseAttention:
-        yield kernel
 
 
 def _stock(part: Any, what: str, *kinds: type) -> Any:

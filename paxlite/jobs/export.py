@@ -10,10 +10,11 @@ from paxlite.errors import InputError
 from paxlite.huggingface import configs, output_folder, vocabularies, writing
 from paxlite.huggingface.architecture import Architecture
 from paxlite.huggingface.fields import Config
-from paxlite.huggingface.from_model import architecture_of, unknown_kernels
+from paxlite.huggingface.from_model import architecture_of
 from paxlite.huggingface.reading import CONFIG, GENERATION_CONFIG, Published
 from paxlite.jobs import ancestry, weights
 from paxlite.jobs.job import Job
+from paxlite.layers import kernels
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def run(job: Job, output_dir: str, dtype: str | None) -> Path:
 
 
 def _warn_of_unknown_kernel(job: Job) -> None:
-    if any(list(unknown_kernels(kernel)) for kernel, _ in job.experiment.model.attention):
+    if not all(kernels.is_ours(kernel) for kernel, _ in job.experiment.model.attention):
         logger.warning(
             "ATTENTION_KERNEL is your own, and an export cannot carry it: `transformers` will "
             "compute plain causal attention. If your kernel does anything else, the logits differ."

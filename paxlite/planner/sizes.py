@@ -95,11 +95,7 @@ class Walk:
             local = [arg._replace(axes=arg.axes.difference(self._mesh)) for arg in args]
             return [value._replace(axes=axes) for value in self._jaxpr(inner[0], local)]
         if name == "optimization_barrier":
-            if any("data" in arg.axes and ROWS not in arg.axes for arg in args):
-                # Weights' gradients: it parts two layers of one scan's body in the backward pass.
-                self._read(self._gathers)
-                self._gathers.clear()
-            return args
+            return self._barrier(args)
         if inner and name not in _UNFUSED and len(inner[0].invars) == len(args):
             return self._jaxpr(inner[0], args)
 
@@ -115,6 +111,17 @@ class Walk:
         # An array is also written out as soon as that frees more than it takes.
         is_fused = lambda var: name not in _UNFUSED and self._bytes(var, axes).sum() >= held
         return [_Value(axes, buffers) if is_fused(v) else self._write(v, axes) for v in eqn.outvars]
+
+    def _barrier(self, args: list[_Value]) -> list[_Value]:
+        """One that holds weights' gradients parts two layers of a scan's body, and their gathers.
+
+        Where stages share a program, the compiler's figures are nearer if it frees nothing.
+        """
+        ends_layer = any("data" in arg.axes and ROWS not in arg.axes for arg in args)
+        if ends_layer and self._mesh["stage"] == 1:
+            self._read(self._gathers)
+            self._gathers.clear()
+        return args
 
     def _product(self, eqn: JaxprEqn, args: list[_Value], axes: Axes) -> Axes:
         """The result's axes. One that both operands sum over calls for a collective."""
