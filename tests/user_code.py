@@ -140,6 +140,28 @@ class Sows(nn.Module):
         return nn.Dense(x.shape[-1])(x)
 
 
+class Stating(nn.Module):
+    product_weights: object = ()
+    used_share: object = 1
+    table: object = None
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(x.shape[-1])(x) * self.param("count", nn.initializers.ones, x.shape[-1:])
+
+
+class MarksAString(Stating):
+    not_the_model = "table"
+
+
+def ones():
+    return jnp.ones(3)
+
+
+def flat_adam(learning_rate):
+    return optax.flatten(optax.adam(learning_rate))
+
+
 class Annotated(nn.Module):
     names: tuple[str, ...]
 

@@ -60,6 +60,13 @@ def plan(stored: Arrays, wanted: Arrays) -> CarryOver:
     return carry_over
 
 
+def joined_weights(stored: Arrays) -> list[str]:
+    """The arrays that hold the state of several weights at once, as after `optax.flatten`."""
+    states = (state for own in _states(stored).values() for state in own if not state.own)
+    names = (name for state in states for name in state.shared.values())
+    return [name for name in names if stored[name]["shape"] and "float" in stored[name]["dtype"]]
+
+
 @dataclasses.dataclass
 class _State:
     """The arrays of one owner in one group, each by its slot: the rest of its name."""
@@ -108,16 +115,21 @@ def _states(arrays: Arrays) -> dict[Path, list[_State]]:
     for _, owner, keys in _starting_with("weights", arrays):
         weights[owner].add(keys)
 
-    states: dict[Path, dict[Path, _State]] = {owner: {} for owner in weights}
+    names: dict[tuple[Path, Path], dict[Path, str]] = collections.defaultdict(dict)
     for name, owner, keys in _starting_with("optimizer", arrays):
         group = keys[:2] if keys[:1] == GroupStates._fields else ()
-        state = states.setdefault(owner, {}).setdefault(group, _State(arrays))
-        weight, slot = _weight_and_slot(keys[len(group) :], weights[owner])
-        if weight:
-            state.own.setdefault("/".join((*owner, *weight)), {})[slot] = name
-        else:
-            state.shared[slot] = name
-    return collections.defaultdict(list, {owner: [*own.values()] for owner, own in states.items()})
+        names[owner, group][keys[len(group) :]] = name
+
+    states: dict[Path, list[_State]] = {owner: [] for owner in weights}
+    for (owner, _), by_keys in names.items():
+        states.setdefault(owner, []).append(state := _State(arrays))
+        for keys, name in by_keys.items():
+            weight, slot = _weight_and_slot(keys, by_keys, weights[owner])
+            if weight:
+                state.own.setdefault("/".join((*owner, *weight)), {})[slot] = name
+            else:
+                state.shared[slot] = name
+    return collections.defaultdict(list, states)
 
 
 def _starting_with(first: str, names: Iterable[str]) -> list[tuple[str, Path, Path]]:
@@ -125,10 +137,19 @@ def _starting_with(first: str, names: Iterable[str]) -> list[tuple[str, Path, Pa
     return [(name, *owner_and_rest(path)) for name, path in paths.items()]
 
 
-def _weight_and_slot(keys: Path, weights: Collection[Path]) -> tuple[Path, str]:
-    """The longest weight's path among `keys`, if any, and `keys` with a star in its place."""
-    for length in range(len(keys), 0, -1):
-        for start in range(len(keys) - length, -1, -1):
-            if (weight := keys[start : start + length]) in weights:
-                return weight, name_of((*keys[:start], "*", *keys[start + length :]))
+def _weight_and_slot(
+    keys: Path, every: Collection[Path], weights: Collection[Path]
+) -> tuple[Path, str]:
+    """The weight's path among `keys`, if any, and `keys` with a star in its place.
+
+    It starts where the state holds only weights, so Adam's `count` is no weight of that name.
+    """
+
+    def leading(keys: Path) -> Path:
+        return next((keys[:end] for end in range(1, len(keys) + 1) if keys[:end] in weights), ())
+
+    for start in range(len(keys)):
+        beside = (other[start:] for other in every if other[:start] == keys[:start])
+        if (weight := leading(keys[start:])) and all(map(leading, beside)):
+            return weight, name_of((*keys[:start], "*", *keys[start + len(weight) :]))
     return (), name_of(keys)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PART = re.compile(rf"{_STRING}|%(?P<macro>[\w./]+)|(?P<reference>@[\w./]+(\(\))?)")
+_NEW_BLANK = re.compile(r": not set -> (None|\[\]|\{\}|0\.0|%\w+|@paxlite\.\w+\(\))$")
 
 
 def changes(old: Mapping[str, str], new: Mapping[str, str], absent: str | None = None) -> list[str]:
@@ -15,8 +16,9 @@ def changes(old: Mapping[str, str], new: Mapping[str, str], absent: str | None =
 
 
 def config_changes(old: str, new: str) -> list[str]:
-    """The bindings that differ between two resolved configs."""
-    return changes(bindings(old), bindings(new), absent="not set")
+    """The bindings that differ between two resolved configs. A later release's blanks come last."""
+    lines = changes(bindings(old), bindings(new), absent="not set")
+    return sorted(lines, key=lambda line: bool(_NEW_BLANK.search(line)))
 
 
 def bindings(config: str) -> dict[str, str]:

@@ -3,11 +3,14 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from paxlite import layers
 from paxlite.checkpoints.configs import changes
+from paxlite.errors import InputError
 from paxlite.layers import Attention, Rotary
 from paxlite.layers.language_model import LanguageModel
 
@@ -55,16 +58,32 @@ def _settings(path: str, value: Any) -> Iterator[tuple[str, str]]:
         yield path, f"{len(value)} items"
         for index, item in enumerate(value):
             yield from _settings(f"{path}.{index}", item)
-    elif value is None or isinstance(value, int | float | str | enum.Enum):
+    elif isinstance(value, Mapping):
+        yield path, type(value).__name__
+        yield f"{path}.(keys)", str(sorted(map(str, value)))
+        for key, item in value.items():
+            yield from _settings(f"{path}.{key}", item)
+    elif value is None or isinstance(value, int | float | str | enum.Enum | np.generic):
         yield path, str(value)
     else:  # A function or an object, whose `repr` would change with its address.
         yield path, getattr(value, "__name__", type(value).__name__)
 
 
 def _fields_of_the_model(cls: type) -> list[dataclasses.Field[Any]]:
-    inherited = (name for base in cls.__mro__[1:] for name in vars(base).get("not_the_model", ()))
-    left_out = {*_FLAX_FIELDS, *inherited, *vars(cls).get("not_the_model", _UNMARKED)}
+    inherited = (name for base in cls.__mro__[1:] for name in _marked(base) or ())
+    own = _marked(cls)
+    left_out = {*_FLAX_FIELDS, *inherited, *(_UNMARKED if own is None else own)}
     return [field for field in dataclasses.fields(cls) if field.init and field.name not in left_out]
+
+
+def _marked(cls: type) -> Collection[str] | None:
+    names = vars(cls).get("not_the_model")
+    if names is not None and not isinstance(names, tuple | list | set | frozenset):
+        raise InputError(
+            f"{cls.__name__}.not_the_model must be a class attribute that lists names of fields, "
+            "as in `not_the_model = ('init_std',)`."
+        )
+    return names
 
 
 def _changes(old: Settings, new: Settings, rotary: bool) -> list[str]:

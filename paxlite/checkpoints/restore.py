@@ -203,10 +203,14 @@ class Restorer:
 
     def _carry_over(self, path: epath.Path, manifest: Manifest) -> CarryOver | None:
         """How the stored optimizer's state serves this run. None if it does as it is."""
+        start_anew = f"keep the weights alone with another --job_log_dir and INIT_FROM={path}"
+        is_regrouped = _expressions(manifest.config) != _expressions(self.config)
+        if is_regrouped and (joined := carry_over.joined_weights(manifest.arrays)):
+            fault = f"in {path} the optimizer's state cannot be told apart weight by weight:"
+            raise self._refusal(manifest, fault, joined, start_anew)
         if not (misfits := self._misfits(manifest)):
             return None
         carried = carry_over.plan(manifest.arrays, self._wanted)
-        start_anew = f"keep the weights alone with another --job_log_dir and INIT_FROM={path}"
         if not carried.sources:
             fault = f"{path} holds another optimizer. From the checkpoint to this run:"
             raise self._refusal(manifest, fault, misfits, start_anew)
@@ -216,8 +220,8 @@ class Restorer:
                 "a layer's weights in one group share a count of steps, but in "
                 f"{path} these have not taken as many with this optimizer as the others:",
                 carried.out_of_step,
-                "give them a group of their own in PARAMETER_GROUPS, such as "
-                f"({carried.out_of_step[0]!r}, {{}}), or {start_anew}",
+                "keep them apart: put the expression that did so before, in FROZEN or in a group, "
+                f"in PARAMETER_GROUPS as ('EXPRESSION', {{}}). Or {start_anew}",
             )
         return carried
 
@@ -227,6 +231,15 @@ class Restorer:
             f"{fault}{_list(lines)}\nThe config differs in:{_list(config)}\n"
             f"Change that back, or {advice}."
         )
+
+
+def _expressions(config: str) -> tuple[object, list[object]]:
+    """Those of `FROZEN` and of `PARAMETER_GROUPS`. An earlier release's config has neither."""
+    frozen, groups = (
+        configs.setting(config, f"paxlite.Optimizer.{n}") for n in ("frozen", "groups")
+    )
+    pairs = groups if isinstance(groups, list | tuple) else []
+    return [] if frozen is ... else frozen, [expression for expression, _ in pairs]
 
 
 def _say_what_is_carried(path: epath.Path, carried: CarryOver) -> None:

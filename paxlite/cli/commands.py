@@ -38,7 +38,8 @@ def trained(given: FlagValues, called_at: float | None = None) -> Trained:
     """For the command, and with `called_at`, for `paxlite.train`."""
     from paxlite.jobs.trainer import Trainer
 
-    with startup.job(given, startup.run_files(given), called_at=called_at) as job:
+    files = startup.run_files(given)
+    with startup.job(given, files, called_at=called_at, with_loggers=True) as job:
         _set_allocator(job)
         trainer = Trainer(job)
         logger.info("Run folder: %s", trainer.folder.path)
@@ -50,7 +51,8 @@ def trained(given: FlagValues, called_at: float | None = None) -> Trained:
 
 
 def print_config(given: FlagValues) -> int:
-    loaded = startup.load(given, startup.run_files(given, defaults_will_do=True))
+    files = startup.run_files(given, defaults_will_do=True)
+    loaded = startup.load(given, files, with_loggers=True)
     loaded.check()
     with loaded.placing_errors():
         loaded.experiment.training.check_can_finish()

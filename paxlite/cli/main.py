@@ -61,8 +61,8 @@ def run() -> None:
         _exit_now(1)  # Python's own exit would wait for the other processes, which may be dead.
     if cluster := sys.modules.get("paxlite.hardware.cluster"):
         cluster.leave()
-    if (loggers := sys.modules.get("paxlite.run.loggers")) and loggers.any_left_behind():
-        _exit_now(status)
+    if loggers := sys.modules.get("paxlite.run.loggers"):
+        loggers.limit_exit(lambda: _exit_now(status))
     _close_results()
     sys.exit(status)
 

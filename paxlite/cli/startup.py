@@ -37,13 +37,17 @@ def run_files(given: FlagValues, defaults_will_do: bool = False) -> list[str]:
     return []
 
 
-def load(given: FlagValues, files: Sequence[str], first: Sequence[str] = ()) -> config.Config:
+def load(
+    given: FlagValues, files: Sequence[str], first: Sequence[str] = (), with_loggers: bool = False
+) -> config.Config:
     search_paths = [path for listed in given.gin_search_paths for path in listed.split(",")]
     if ignored := [f"--{name}" for name in ("exp", "pmap_use_tensorstore") if given[name].present]:
         verb = "means" if len(ignored) == 1 else "mean"
         logger.info("%s %s nothing here: the gin files say it all.", " and ".join(ignored), verb)
     bindings = [*first, *_from_pax_flags(given), *given.gin_bindings]
-    return config.load(files, bindings, search_paths, given.gin_import, given.mesh_selector)
+    return config.load(
+        files, bindings, search_paths, given.gin_import, given.mesh_selector, with_loggers
+    )
 
 
 def _from_pax_flags(given: FlagValues) -> Iterator[str]:
@@ -65,9 +69,10 @@ def job(
     bindings: Sequence[str] = (),
     takes_steps: bool = True,
     called_at: float | None = None,
+    with_loggers: bool = False,
 ) -> Iterator[Job]:
     """Reads the config, joins the other processes, and starts the devices."""
-    loaded = load(given, files, bindings)
+    loaded = load(given, files, bindings, with_loggers)
     with loaded.placing_errors(), device_errors():
         yield started(given, loaded, _PATIENCE_SECONDS, takes_steps, called_at)
 

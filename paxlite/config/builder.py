@@ -31,7 +31,7 @@ class Builder:
         self.bindings, self.names, self.given = bindings, names, given
         self._under_way: list[tuple[Binding, str]] = []
         self._count = 0
-        self._factories: dict[tuple[str, str], Factory] = {}
+        self._partials: dict[tuple[str, str], functools.partial[Any]] = {}
 
     def value(self, binding: Binding, annotation: Any, scope: str = "") -> Any:
         """The value of `binding`, checked against `annotation`."""
@@ -93,7 +93,7 @@ class Builder:
         if part.called or wants_instance:
             return self.call(part, scope)
         arguments = self._arguments(part, scope)
-        return functools.partial(target, **arguments) if arguments else target
+        return self._partial(part, scope, arguments) if arguments else target
 
     def _macro(self, macro: Macro, annotation: Any) -> Any:
         if member := constant(macro.name):
@@ -163,9 +163,14 @@ class Builder:
                 f"{rate.place}: {rate.key.short} comes from LR_SCHEDULE at each step. "
                 "Set LEARNING_RATE or LR_SCHEDULE in its place."
             )
-        # One object for each optimizer, so that the groups which name it can be equal.
-        key = reference.name, reference.scope or scope
-        return self._factories.setdefault(key, functools.partial(target, **arguments))
+        return self._partial(reference, scope, arguments)
+
+    def _partial(
+        self, reference: Reference, scope: str, arguments: Mapping[str, Any]
+    ) -> functools.partial[Any]:
+        """One object for each, so that the blocks or the groups which name it can be equal."""
+        new = functools.partial(self.names[reference.name], **arguments)
+        return self._partials.setdefault((reference.name, reference.scope or scope), new)
 
     def _arguments(self, reference: Reference, scope: str) -> dict[str, Any]:
         scope = reference.scope or scope

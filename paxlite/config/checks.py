@@ -1,7 +1,12 @@
 """Checks that the parts of an experiment fit one another. Nothing is compiled."""
 
 import logging
+from collections.abc import Callable
+from typing import Any
 
+import flax.linen as nn
+
+from paxlite.checkpoints import identity
 from paxlite.config import optimizer_check, sharding_check
 from paxlite.errors import INT32_MAX, InputError, blamed_on_input
 from paxlite.experiment import Experiment
@@ -18,6 +23,19 @@ logger = logging.getLogger(__name__)
 _MESH = ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE")
 _BLOCKS = ("BLOCK", "FIRST_BLOCKS")
 
+# What a module can say of itself.
+_STATEMENTS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "product_weights": (
+        lambda names: isinstance(names, tuple | list | set | frozenset),
+        "an attribute or a property that lists names of weights, as in `('kernel',)`",
+    ),
+    "used_share": (
+        lambda share: isinstance(share, int | float) and 0 < share <= 1,
+        "an attribute or a property that gives a number above 0, and 1 at most",
+    ),
+    "mixing_flops": (callable, "a method that takes the rows' length and the width"),
+}
+
 
 def check_model(experiment: Experiment) -> None:
     """Traces the blocks and the optimizer, which may be the user's own code."""
@@ -26,6 +44,8 @@ def check_model(experiment: Experiment) -> None:
         _check_block(block, experiment)
     with blamed_on_input("tracing the embedding and the head", "NORM"):
         shapes = trainee.owners(model)
+    with blamed_on_input("describing the model for its checkpoints", *_BLOCKS):
+        identity.describe(model)
     optimizer_check.check(experiment.optimizer, shapes)
 
     blocks = " or ".join(dict.fromkeys(block.name for block in model.distinct_blocks))
@@ -44,12 +64,20 @@ def _check_block(block: TracedBlock, experiment: Experiment) -> None:
         with blamed_on_input(doing, *_BLOCKS):
             block.checkpoint_names(training=False)
     sharding_check.check_axis_counts(block.shapes)
+    for module in block.trace.owners.values():
+        _check_statements(module)
     if experiment.model.z_loss and Z_LOSS in sown:
         raise InputError(
             f"{block.name} sows {Z_LOSS}, which is also the name of the loss that Z_LOSS adds. "
             "Sow it by another name.",
             *("Z_LOSS", *_BLOCKS),
         )
+
+
+def _check_statements(module: nn.Module) -> None:
+    for name, (is_fit, wanted) in _STATEMENTS.items():
+        if hasattr(module, name) and not is_fit(getattr(module, name)):
+            raise InputError(f"{type(module).__name__}.{name} must be {wanted}.", *_BLOCKS)
 
 
 def _check_offload(experiment: Experiment) -> None:

@@ -1,7 +1,7 @@
 """A config that has been read, built and checked."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import gin
@@ -10,11 +10,13 @@ from paxlite.config import checks, stack, syntax, unread
 from paxlite.config.bindings import EXPERIMENT, STACK, Bindings
 from paxlite.config.builder import Builder
 from paxlite.config.names import Names
-from paxlite.config.sources import Reader
-from paxlite.config.syntax import Binding, Key, Macro, macro_key
+from paxlite.config.sources import LOGGERS_ALONE, Reader
+from paxlite.config.syntax import Binding, Key, Macro, macro_key, parts_of
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.layers.stack import Stack
+
+_LOGGERS = Key("", "paxlite.Training", "loggers")
 
 
 def load(
@@ -23,9 +25,10 @@ def load(
     search_paths: Sequence[str] = (),
     imports: Sequence[str] = (),
     mesh_selector: str | None = None,
+    with_loggers: bool = True,
 ) -> "Config":
     """Reads `base.gin`, then `files`, then `bindings`. `imports` are the user's own modules."""
-    reader = Reader(Names(imports), search_paths)
+    reader = Reader(Names(imports), search_paths, with_loggers)
     for file in files:
         reader.read_file(file)
     for binding in bindings:
@@ -64,13 +67,21 @@ class Config:
     def text(self) -> str:
         """The bindings that the run reads, as a gin file that stands alone."""
         read = self._bindings.read(self._from_stack)
-        ordered = [binding for binding in self._bindings.latest.values() if binding in read]
-        lines = [
-            f"import {module}  # Pass {f'--gin_import={given}'!r}."
-            for module, given in self._names.user_modules.items()
-        ]
+        if not self.experiment.training.loggers:
+            return self._text_of(read, self._names.user_modules)
+        model = self._bindings.read([*self._from_stack, _LOGGERS])
+        loggers, modules = read - model, self._names.user_modules
+        theirs = {m for m in modules if _refers_to(m, loggers) and not _refers_to(m, model)}
+        first = self._text_of(model, [module for module in modules if module not in theirs])
+        return f"{first}\n{LOGGERS_ALONE}\n{self._text_of(loggers, sorted(theirs))}"
+
+    def _text_of(self, bindings: set[Binding], modules: Iterable[str]) -> str:
+        given = self._names.user_modules
+        lines = [f"import {m}  # Pass {f'--gin_import={given[m]}'!r}." for m in modules]
         sections: dict[tuple[str, str], list[str]] = {("imports", ""): lines, ("", ""): []}
-        for binding in ordered:
+        for binding in (
+            binding for binding in self._bindings.latest.values() if binding in bindings
+        ):
             sections.setdefault((binding.key.scope, binding.key.target), []).append(str(binding))
         return "\n\n".join("\n".join(lines) for lines in sections.values() if lines) + "\n"
 
@@ -112,3 +123,8 @@ class Config:
             for macro, value in macros.items()
             for key in (macro_key(macro), *self._wired_to(macro))
         }
+
+
+def _refers_to(module: str, bindings: Iterable[Binding]) -> bool:
+    parts = (part for binding in bindings for part in parts_of(binding))
+    return any(part.name.startswith(f"{module}.") for part in parts)

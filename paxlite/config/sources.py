@@ -15,6 +15,8 @@ from paxlite.storage import paths, text_files
 
 MAX_FILE_BYTES = 1 << 20
 MAX_BINDINGS = 20_000
+# In a resolved config, what follows this line is needed by nothing but the loggers.
+LOGGERS_ALONE = "# The loggers. A command that does not train reads no further."
 
 # A wheel has the shipped files inside the package; a checkout has them beside it.
 _PACKAGE = Path(paxlite.__file__).resolve().parent
@@ -24,7 +26,10 @@ SHIPPED = _PACKAGE / "gin" if (_PACKAGE / "gin").is_dir() else _PACKAGE.parent /
 class Reader:
     """Collects bindings in the order that they apply. `base.gin` always comes first."""
 
-    def __init__(self, names: Names, search_paths: Sequence[str] = ()) -> None:
+    def __init__(
+        self, names: Names, search_paths: Sequence[str] = (), with_loggers: bool = True
+    ) -> None:
+        self._with_loggers = with_loggers
         self.names, self.search_paths = names, [Path(p).expanduser() for p in search_paths]
         self._bindings: list[Binding] = []
         self._rules: list[rules.Rule] = []
@@ -45,7 +50,7 @@ class Reader:
         if name.startswith("gs://"):  # A run folder's config.gin.
             with paths.storage_errors(f"read {name}", "", InputError):
                 text = paths.resolve(name).read_text(encoding="utf-8-sig")
-            self._add(syntax.parse(text, name), ())
+            self._add(self._parse(text, name), ())
         else:
             self._read(self._find(name, ()), ())
 
@@ -82,7 +87,11 @@ class Reader:
             )
         with paths.storage_errors(f"read {path}", "", InputError), path.open("rb") as stream:
             text = "".join(text_files.parts(stream, str(path)))
-        self._add(syntax.parse(text, _display(path)), (*including, path))
+        self._add(self._parse(text, _display(path)), (*including, path))
+
+    def _parse(self, text: str, name: str) -> list[Statement]:
+        """So a run can be evaluated and exported without its loggers' code."""
+        return syntax.parse(text if self._with_loggers else text.partition(LOGGERS_ALONE)[0], name)
 
     def _add(self, statements: list[Statement], files: tuple[Path, ...]) -> None:
         imports = {each.name: each.module for each in statements if isinstance(each, Import)}

@@ -81,7 +81,9 @@ def rotary_of(parameters: Config, name: str, context: int) -> Rotary:
     if kind == "yarn":
         given = _without_yarns_blanks(given, context)
     ours = {**scaling.required, **{key: key for key in scaling.optional}}
-    if not scaling.required.keys() <= given.keys() <= ours.keys():
+    if unknown := [key for key in given if key not in ours]:
+        raise Obstacle(f"{name}.{unknown[0]}", given[unknown[0]])
+    if not scaling.required.keys() <= given.keys():
         raise obstacle
     is_fit = {_ORIGINAL: is_count, "truncate": is_flag}
     if not all(is_fit.get(key, is_number)(value) for key, value in given.items()):

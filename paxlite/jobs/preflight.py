@@ -13,7 +13,8 @@ logger = logging.getLogger(__name__)
 def run(job: Job) -> None:
     if cluster.size() > 1:
         links.check(job.executor.runtime, job.experiment.training.peer_timeout_seconds)
-    for outcome in attention_check.settle(job):
+    outcomes = attention_check.settle(job)
+    for outcome in outcomes:
         for fault in outcome.faults:
             logger.warning("On a few rows, %s.", fault)
         if not outcome.is_sound:
@@ -21,5 +22,6 @@ def run(job: Job) -> None:
                 "It runs all the same, since the config names it. Unless it is meant to differ, "
                 "set ATTENTION_KERNEL = @PlatformAttention()."
             )
-        logger.info("Attention kernel: %s.", outcome.choice)
-        outcome.choice.warn_if_slow()
+    for words, choice in {str(outcome.choice): outcome.choice for outcome in outcomes}.items():
+        logger.info("Attention kernel: %s.", words)
+        choice.warn_if_slow()

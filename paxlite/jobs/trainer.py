@@ -12,6 +12,7 @@ from paxlite.data.batch import Batch
 from paxlite.hardware import accelerators, cluster
 from paxlite.jobs import evaluation, preflight, weights
 from paxlite.jobs.job import Job
+from paxlite.optimizer.schedules import WarmupStableDecay
 from paxlite.run import display, wandb_logger
 from paxlite.run.clock import Clock
 from paxlite.run.loggers import Loggers
@@ -233,6 +234,15 @@ class Trainer:
         changes = configs.config_changes(manifest.config, self.job.config)
         listed = "".join(f"\n  {change}" for change in changes)
         logger.info("Restored step %d.%s", self.step, listed and f" Changed since then:{listed}")
+        schedule = self.job.experiment.optimizer.schedule
+        start = schedule.decay_start if isinstance(schedule, WarmupStableDecay) else None
+        earlier = configs.setting(manifest.config, "paxlite.WarmupStableDecay.decay_start")
+        if start is not None and start != earlier and start < self.step:
+            logger.warning(
+                "DECAY_START is now %d, before this checkpoint, so the rate drops at once. For a "
+                "whole decay give %d or more, or go back with --checkpoint_step.",
+                *(start, self.step),
+            )
 
     def _resume_reading(self, manifest: Manifest) -> None:
         stored = manifest.sources

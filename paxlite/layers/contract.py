@@ -14,7 +14,6 @@ from flax import traverse_util
 
 from paxlite.data.batch import Batch
 from paxlite.errors import InputError
-from paxlite.layers import sown
 from paxlite.layers.sown import LOSSES, METRICS, Sown
 from paxlite.layers.stack import ROW_STREAM, Call
 
@@ -64,8 +63,7 @@ class ModelCall(Call):
                 for value in values if isinstance(values, tuple) else [values]:
                     found[name].append(_at_each_position(block, name, value, x.shape[:2]))
         combine = lambda name: jnp.sum if is_loss(name) else jnp.mean
-        by_name = {name: combine(name)(jnp.stack(each), axis=0) for name, each in found.items()}
-        return sown.of_layer(by_name, x)
+        return {name: combine(name)(jnp.stack(each), axis=0) for name, each in found.items()}
 
 
 def is_loss(name: str) -> bool:
@@ -75,7 +73,7 @@ def is_loss(name: str) -> bool:
 
 def sown_arrays(values: Sown) -> list[tuple[str, jax.Array]]:
     """What some layers have kept, by name. A name comes once for each block that sows it."""
-    return [(path[-1].key, array) for path, array in jax.tree.leaves_with_path(sown.arrays(values))]
+    return [(path[-1].key, array) for path, array in jax.tree.leaves_with_path(values)]
 
 
 def sums_of(values: Sown, batch: Batch) -> Sums:
@@ -104,6 +102,7 @@ def _at_each_position(block: nn.Module, name: str, value: Any, shape: tuple[int,
         raise InputError(
             f"{type(block).__name__} sows {name} as {found}, which does not broadcast to "
             f"[rows, positions], here {list(shape)}. Sow an array with a value for each position, "
-            "such as `value.mean(axis=-1)`, or for each row, as `value[:, None]`, or a scalar.",
+            "such as `value.mean(axis=-1)`, or for each row, as `value[:, None]`, or a scalar. "
+            "A scan or a Repeat within the block adds an axis: write that loop in Python.",
             "BLOCK",
         ) from None

@@ -100,7 +100,7 @@ class LanguageModel:
         found: list[TracedBlock] = []
         for block in (*self.first_blocks, *self.pattern):
             new = TracedBlock(block, self.max_seq_len, self.model_dims, self.dtype)
-            found.append(next((earlier for earlier in found if earlier.module == block), new))
+            found.append(next((earlier for earlier in found if earlier.is_of(block)), new))
         return found
 
     @property

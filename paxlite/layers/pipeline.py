@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from paxlite.errors import InputError, SmallCount
 from paxlite.layers import sown
+from paxlite.layers.sown import Sown
 from paxlite.layers.stack import Call, Result, Stack, Weights, depth, run, take
 from paxlite.policy import Policy, one_for_each_stage
 
@@ -68,7 +69,15 @@ class Pipeline(Stack):
             y_M, sown_MS = self._stage_by_stage(weights, x_M, call)
         else:
             y_M, sown_MS = self._all_stages_at_once(weights, x_M, call)
-        return y_M.reshape(x.shape), sown.joined(sown_MS)
+        return y_M.reshape(x.shape), self._joined(sown_MS, weights, x, call)
+
+    @nn.nowrap
+    def _joined(self, sown_MS: Sown, weights: Weights, x: jax.Array, call: Call) -> Sown:
+        """Only a trace on the whole batch tells an axis of rows from another of the same length."""
+        if self.num_microbatches == 1 or not jax.tree.leaves(sown_MS):
+            return jax.tree.map(lambda array_MS: array_MS[0], sown_MS)
+        one_stage = lambda weights, x: run(self.body, take(weights, 0), x, call)[1]
+        return sown.joined(sown_MS, jax.eval_shape(one_stage, weights, x))
 
     @nn.nowrap
     def _stage_call(self, call: Call, stage: int | jax.Array, microbatch: jax.Array) -> Call:

@@ -1,52 +1,52 @@
 """What layers sow, on its way out through the wrappers round them."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from paxlite.errors import InputError
 
 LOSSES, METRICS, INTERMEDIATES = COLLECTIONS = "losses", "metrics", "intermediates"
 
-Sown = Any  # A tree of `Value`s. Each wrapper adds a leading axis to their arrays.
+Sown = Any  # A tree of arrays. Each wrapper adds a leading axis to them.
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Value:
-    array: jax.Array
-    # Counted from the end, which new leading axes do not move. None if it has no rows.
-    row_axis: int | None = dataclasses.field(metadata={"static": True})
-
-
-def of_layer(values: Any, x: jax.Array) -> Sown:
-    """The `values` that a layer has sown. One that is as long as its input, `x`, has its rows."""
-
-    def wrap(value: Any) -> Value:
-        array = jnp.asarray(value)
-        return Value(array, -array.ndim if array.ndim and array.shape[:1] == x.shape[:1] else None)
-
-    return jax.tree.map(wrap, values)
+def arrays_in(values: Any) -> Sown:
+    """None takes the place of anything else, which could not leave a scan."""
+    is_numeric = lambda value: isinstance(value, jax.Array | np.ndarray | np.number | int | float)
+    return jax.tree.map(lambda value: jnp.asarray(value) if is_numeric(value) else None, values)
 
 
 def stacked(each: list[Sown]) -> Sown:
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *each)
 
 
-def joined(sown_M: Sown) -> Sown:
-    """From each microbatch's to the batch's: rows are put together, and the rest is averaged."""
+def joined(sown_MS: Sown, of_whole_batch: Sown) -> Sown:
+    """From each microbatch's to the batch's, given the shapes that one stage would sow for that.
 
-    def join(value: Value) -> Value:
-        if value.row_axis is None:
-            return Value(value.array.mean(axis=0), None)
-        return Value(jnp.concatenate(value.array, axis=value.row_axis), value.row_axis)
+    A value is put together along the axis that grows with the rows. One with none is averaged.
+    """
 
-    return jax.tree.map(join, sown_M, is_leaf=_is_value)
+    def join(path: jax.tree_util.KeyPath, array_MS: jax.Array, whole: Any) -> jax.Array:
+        part = array_MS.shape[2:]
+        if part == whole.shape:
+            return array_MS.mean(axis=0)
+        for axis in range(len(part)):
+            if (*part[:axis], len(array_MS) * part[axis], *part[axis + 1 :]) == whole.shape:
+                return jnp.concatenate(array_MS, axis=1 + axis)
+        raise InputError(
+            f"what is sown as {jax.tree_util.keystr(path)} has the shape {part} for a microbatch "
+            f"and {whole.shape} for the batch, so Pipeline cannot put it together. Sow a value "
+            "with one axis of rows, or none."
+        )
+
+    return jax.tree.map_with_path(join, sown_MS, of_whole_batch)
 
 
-def arrays(sown: Sown) -> Any:
-    return jax.tree.map(lambda value: value.array, sown, is_leaf=_is_value)
-
-
-def _is_value(node: object) -> bool:
-    return isinstance(node, Value)
+def appended(earlier: Sown, later: Sown) -> Sown:
+    """For a stack that is called twice. Tuples grow, as in `sow`; any other value is replaced."""
+    add = lambda old, new: old + new if isinstance(new, tuple) else new
+    is_leaf = lambda node: isinstance(node, tuple)
+    return jax.tree.map(add, earlier, later, is_leaf=is_leaf) if earlier else later

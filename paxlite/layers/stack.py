@@ -8,7 +8,6 @@ nesting.
 """
 
 import dataclasses
-import operator
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -74,7 +73,7 @@ class Call:
 
     def kept(self, block: nn.Module, written: Mapping[str, Any], x: jax.Array) -> Sown:
         """What is passed on, of the collections that `block` has written to when given `x`."""
-        return sown.of_layer({c: written[c] for c in self.collections if c in written}, x)
+        return sown.arrays_in({c: written[c] for c in self.collections if c in written})
 
 
 class Stack(nn.Module):
@@ -134,15 +133,9 @@ class Stack(nn.Module):
         _check(stack, x, call)
         weights = self.param("layers", lambda key: init(stack, key, x, call))
         y, values = run(stack, weights, x, call)
-        for collection, tree in sown.arrays(values).items():
-            self.sow(collection, "layers", tree, reduce_fn=_appended, init_fn=dict)
+        for collection, tree in values.items():
+            self.sow(collection, "layers", tree, reduce_fn=sown.appended, init_fn=dict)
         return y
-
-
-def _appended(earlier: Any, later: Any) -> Any:
-    """As `sow` does for a module that is called twice."""
-    is_leaf = lambda node: isinstance(node, tuple)
-    return jax.tree.map(operator.add, earlier, later, is_leaf=is_leaf) if earlier else later
 
 
 def init(module: nn.Module, key: jax.Array, x: jax.Array, call: Call) -> Weights:

@@ -86,6 +86,13 @@ class TracedBlock:
     def name(self) -> str:
         return type(self.module).__name__
 
+    def is_of(self, block: nn.Module) -> bool:
+        """Whether `block` is known to equal its own."""
+        try:
+            return bool(self.module == block)
+        except ValueError:  # Each has an array of its own as a field.
+            return False
+
     def init(self, key: jax.Array, index: int | jax.Array) -> Weights:
         """Its weights as layer `index`. They depend on nothing but that and `key`."""
         x, call = self.blank()

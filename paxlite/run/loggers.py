@@ -9,7 +9,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from etils import epath
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 CLOSING_SECONDS = 15.0  # For all the loggers together.
 _STALLED_SECONDS = 120.0  # In one call.
 _MOST_WAITING = 10_000  # Rows, for each logger.
+
+_any_started = threading.Event()
 
 
 class Logger(Protocol):
@@ -48,6 +50,7 @@ class Loggers:
         if not self._is_started:
             self._is_started = True
             for courier in self._couriers:
+                _any_started.set()
                 courier.start()
 
     def log(self, row: Row) -> None:
@@ -71,6 +74,21 @@ class Loggers:
 def any_left_behind() -> bool:
     """Whether a logger is stuck. Its library's own threads and exit handlers may be too."""
     return any(isinstance(thread, _Courier) for thread in threading.enumerate())
+
+
+def limit_exit(exit_now: Callable[[], None]) -> None:
+    """Python waits at its exit for every thread and handler, and a logger may have left any."""
+
+    def give_up() -> None:
+        logger.warning("What a logger has left running is ended after %g s.", CLOSING_SECONDS)
+        exit_now()
+
+    if any_left_behind():
+        exit_now()
+    elif _any_started.is_set():
+        timer = threading.Timer(CLOSING_SECONDS, give_up)
+        timer.daemon = True
+        timer.start()
 
 
 class _Courier(threading.Thread):

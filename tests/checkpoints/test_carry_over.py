@@ -17,7 +17,7 @@ SHARDED = {"NUM_STAGES": 2, "ICI_MESH_SHAPE": [2, 1, 2, 1], "OFFLOAD_OPTIMIZER":
 
 
 def step_for(**macros):
-    return plain.train_step(plain.experiment(**plain.LIGHT, SHARDING_TOLERANCE=1, **macros))
+    return plain.train_step(plain.experiment(SHARDING_TOLERANCE=1, **plain.LIGHT | macros))
 
 
 def whole(step, state):
@@ -95,6 +95,20 @@ def test_weights_with_different_counts_do_not_join_one_group(resume):
         resume({"PARAMETER_GROUPS": "[('Dense_1', {})]"}, {}, counts)
     assert "layers/1/" in str(refusal.value)
     assert "layers/0/" not in str(refusal.value)
+
+
+def test_a_weight_is_not_taken_for_a_part_of_the_state_that_has_its_name(resume):
+    block = {"BLOCK": "@Stating()"}
+    old, new = resume(block, block | {"FROZEN": "'/count'"})
+    assert new["optimizer.layers.0.0.count"] == old["optimizer.layers.0.0.count"] == 7
+
+
+@pytest.mark.slow
+def test_a_state_that_joins_its_weights_is_not_given_to_others_of_their_size(paxlite):
+    flat = {"OPTIMIZER": "@flat_adam", "WEIGHT_DECAY": 0, "MAX_STEPS": 1, "EVAL_FILES": None}
+    assert paxlite(*runs.light("run", FROZEN="'Dense_0/kernel'", **flat))[0] == 0
+    status, _, log = paxlite(*runs.light("run", FROZEN="'Dense_1/kernel'", **flat))
+    assert (status, "cannot be told apart weight by weight" in log) == (2, True), log
 
 
 def test_a_group_with_the_same_settings_goes_on_as_if_unbroken(paxlite, light_copy, light_unbroken):

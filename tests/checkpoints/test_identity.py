@@ -52,6 +52,15 @@ def test_a_change_to_some_layers_is_said_once(old, new, line):
     assert changes(old, new) == [line]
 
 
+def test_a_dict_counts_by_its_items():
+    block = plain.LIGHT | {"BLOCK": "@Stating()", "SHARDING_TOLERANCE": 1}
+    old, new = (block | {"Stating.table": table} for table in ({"k": 1}, {"k": 5, "more": 0}))
+    assert changes(old, new) == [
+        "block.table.(keys): ['k'] -> ['k', 'more']",
+        "block.table.k: 1 -> 5",
+    ]
+
+
 def test_a_users_block_marks_its_own_fields():
     class Unmarked(nn.Module):
         num_heads: int = 1

@@ -110,7 +110,7 @@ def test_a_longer_context_does_not_change_a_scaling_that_was_left_to_it(scaling)
     ("model_type", "settings", "message"),
     [
         ("qwen3", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "its rope_scaling is"),
-        ("qwen3", {"rope_parameters": YARN | {"new": 1}}, "its rope_parameters is"),
+        ("qwen3", {"rope_parameters": YARN | {"new": 1}}, "its rope_parameters.new is 1"),
         ("qwen3", {"rope_parameters": LINEAR | {"partial_rotary_factor": 0.5}}, "partial_rotary"),
         ("qwen3", {"rope_scaling": YARN, "rope_theta": 1}, "its rope_scaling is"),
         ("qwen3", {"layer_types": IRREGULAR}, "with no window in use"),

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 from paxlite import CheckpointPolicy
-from paxlite.layers import Repeat
+from paxlite.layers import Pipeline, Repeat
 from tests.layers.test_pipeline import KEY, NESTINGS, X, layers_of
 from tests.plain import assert_close, slow_but_the_last
 
@@ -70,3 +70,18 @@ def test_only_mutable_collections_are_kept_and_a_second_call_adds_to_the_first()
     assert jax.tree.map(jnp.shape, sown) == {
         "metrics": {"stack": {"layers": {"mean": ((3,), (3,))}}}
     }
+
+
+@pytest.mark.parametrize("microbatches", [1, 2, 4])
+def test_an_axis_as_long_as_a_microbatch_is_not_taken_for_its_rows(microbatches):
+    class Load(nn.Module):
+        def __call__(self, x):
+            self.sow("metrics", "load", x[:, :4].mean(axis=0), lambda old, new: new)
+            self.sow("metrics", "by_row", x.T)
+            self.sow("intermediates", "note", "no array")
+            return x
+
+    stack, x = Pipeline(Load(), 2, microbatches), jax.random.normal(KEY, (8, 5))
+    metrics = stack.apply(stack.init(KEY, x), x, mutable=True)[1]["metrics"]["layers"]
+    assert_close(metrics["load"], jnp.stack([x[:, :4].mean(axis=0)] * 2))
+    assert_close(metrics["by_row"][-1], jnp.stack([x.T] * 2))

@@ -21,7 +21,10 @@ def test_a_decay_set_on_resuming_gives_the_run_that_had_it_from_the_start(paxlit
     assert paxlite(*runs.light("planned", **STABLE | decay))[0] == 0
     assert paxlite(*runs.light("later", **STABLE, MAX_STEPS=6))[0] == 0
     assert runs.history("later")[-1]["learning_rate"] == pytest.approx(1e-2)
-    assert paxlite(*runs.light("later", **STABLE | decay), "--checkpoint_step=4")[0] == 0
+    status, _, log = paxlite(*runs.light("later", **STABLE | decay))
+    assert (status, "the rate drops at once" in log) == (0, True)
+    status, _, log = paxlite(*runs.light("later", **STABLE | decay), "--checkpoint_step=4")
+    assert (status, "the rate drops at once" in log) == (0, False)
     assert runs.history("later") == runs.history("planned")
     assert runs.history("later")[-1]["learning_rate"] == pytest.approx(1e-3)
 

@@ -54,6 +54,22 @@ def test_no_other_command_makes_a_logger(paxlite, light_copy):
     assert not Path("notes").exists()
 
 
+def test_a_run_is_evaluated_without_its_loggers_code_and_resumed_with_it(paxlite):
+    assert paxlite(*flags(MAX_STEPS=2, **{"Notes.file": "b"}))[0] == 0
+    given = ["--job_log_dir=run", f"--gin_import={runs.TESTS / 'user_code.py'}"]
+    assert paxlite("eval", *given)[0] == 0
+    _, text, _ = paxlite("config", *given, f"--gin_import={user_loggers.__name__}")
+    assert text == Path("run/config.gin").read_text()
+    status, _, log = paxlite(*given)
+    assert (status, f"--gin_import={user_loggers.__name__}" in log) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_thread_that_a_logger_leaves_holds_no_exit(tmp_path):
+    result = runs.alone(flags(tmp_path / "run", MAX_STEPS=1, LOGGERS="[@LeavesAThread()]"))
+    assert (result.status, "left running is ended" in result.log) == (0, True), result.log
+
+
 @pytest.mark.parametrize(
     ("at", "trouble", "calls", "message"),
     [

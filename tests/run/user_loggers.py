@@ -40,3 +40,8 @@ class Notes:
 
 class NoClose:
     def log(self, step, values): ...
+
+
+class LeavesAThread(NoClose):
+    def close(self):
+        threading.Thread(target=released.wait, daemon=False).start()

@@ -140,6 +140,13 @@ def test_the_residuals_hold_no_copy_of_a_frozen_weight(policy, scan):
     assert not shapes & {(16, 24), (24, 16)}
 
 
+def test_blocks_are_alike_with_a_bound_function_and_need_not_be_comparable():
+    twice = {"BLOCK": "[@DecoderBlock(), @DecoderBlock()]", "jax.nn.gelu.approximate": False}
+    assert len(plain.experiment(**twice).model.distinct_blocks) == 1
+    arrays = {"BLOCK": "[@Stating(), @Stating()]", "Stating.table": "@ones()"}
+    assert len(plain.experiment(**LIGHT | arrays).model.distinct_blocks) == 2
+
+
 SOWS = {"BLOCK": "@Sows()"}
 SPMD = {"PIPELINE_SCHEDULE": "spmd", "NUM_STAGES": 2}
 
@@ -152,6 +159,9 @@ SPMD = {"PIPELINE_SCHEDULE": "spmd", "NUM_STAGES": 2}
         (SOWS | {"Sows.label": "'<b>'"}, "Sows sows '<b>' into 'losses'"),
         (SOWS | {"Sows.collection": "loss"}, r"collections \['loss'\]"),
         (SOWS | {"Sows.label": "z", "Z_LOSS": 0.1}, "also the name of the loss that Z_LOSS adds"),
+        ({"BLOCK": "@Stating()", "Stating.used_share": 2}, "Stating.used_share must be"),
+        ({"BLOCK": "@Stating()", "Stating.product_weights": "'a'"}, "product_weights must be"),
+        ({"BLOCK": "@MarksAString()"}, "MarksAString.not_the_model must be"),
         ({"BLOCK": "[]"}, r"BLOCK is \[\]"),
         ({"FIRST_BLOCKS": f"[{'@Mixer(), ' * 5}]"}, "lists 5 blocks, but NUM_LAYERS"),
         (SPMD | {"FIRST_BLOCKS": "[@Mixer()]"}, r"layers 0 and 2 .* \(Mixer and RowMixer\)"),
