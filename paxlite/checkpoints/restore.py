@@ -239,6 +239,8 @@ def _expressions(config: str) -> tuple[object, list[object]]:
         configs.setting(config, f"paxlite.Optimizer.{n}") for n in ("frozen", "groups")
     )
     pairs = groups if isinstance(groups, list | tuple) else []
+    if pairs and isinstance(pairs[0], str):  # One pair, with no list round it.
+        pairs = [pairs]
     return [] if frozen is ... else frozen, [expression for expression, _ in pairs]
 
 

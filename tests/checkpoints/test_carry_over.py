@@ -112,7 +112,7 @@ def test_a_state_that_joins_its_weights_is_not_given_to_others_of_their_size(pax
 
 
 def test_a_group_with_the_same_settings_goes_on_as_if_unbroken(paxlite, light_copy, light_unbroken):
-    groups = {"PARAMETER_GROUPS": "[('Dense_0/kernel', {})]"}
+    groups = {"PARAMETER_GROUPS": "('Dense_0/kernel', {})"}
     status, _, log = paxlite(*runs.light(light_copy, **groups), "--checkpoint_step=6")
     assert (status, "is carried over for 15 weights" in log, "afresh" in log) == (0, True, False)
     plain.assert_close(runs.history(light_copy), runs.history(light_unbroken), 1e-6)
