@@ -16,7 +16,7 @@ class Obstacle(Exception):
     """A field with a value that we do not implement."""
 
     def __init__(self, name: str, value: Any) -> None:
-        super().__init__(f"its {name} is {str(value)[:200]}")
+        super().__init__(f"its {name} is {value!r:.200}")
 
 
 class Rule(Protocol):
