@@ -1,9 +1,10 @@
 """Trees of arrays, by the names of their leaves."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 def name_of(path: jax.tree_util.KeyPath) -> str:
@@ -24,6 +25,11 @@ def selected(tree: Any, names: Collection[str]) -> Any:
     """The part of `tree` that has the leaves with these names. They keep their names."""
     kept = jax.tree.map_with_path(lambda path, x: x if name_of(path) in names else None, tree)
     return _pruned(kept)
+
+
+def stacked(each: Sequence[Any]) -> Any:
+    """Trees that are alike, as one whose leaves have a leading axis."""
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
 
 
 def _pruned(tree: Any) -> Any:

@@ -82,7 +82,7 @@ def _check_statements(module: nn.Module) -> None:
 
 def _check_offload(experiment: Experiment) -> None:
     offload, layout = experiment.optimizer.offload, experiment.layout
-    if isinstance(offload, tuple) and not len(offload) == len(layout.meshes) == layout.num_stages:
+    if isinstance(offload, tuple) and not len(offload) == layout.num_meshes == layout.num_stages:
         raise InputError(
             f"OFFLOAD_OPTIMIZER is {list(offload)}, with NUM_STAGES {layout.num_stages}. Give "
             "True or False, or under any schedule but 'spmd', one of them for each stage.",
@@ -108,7 +108,7 @@ def check_mesh(experiment: Experiment, device_count: int | None) -> None:
 
 def _check_slice(experiment: Experiment, ici: Shape) -> None:
     is_v5e = accelerators.same_kind("TPU v5e", experiment.mesh.device_kind or "")
-    if is_v5e and ici.size > 16 and ici.stage > 1 and len(experiment.layout.meshes) > 1:
+    if is_v5e and ici.size > 16 and ici.stage > 1 and experiment.layout.num_meshes > 1:
         logger.warning(
             "The TPU compiler cannot divide a v5e slice of %d chips among stages. Give each stage "
             "a slice, with DCN_MESH_SHAPE = {'stage': %d}, or use PIPELINE_SCHEDULE 'spmd'.",

@@ -79,9 +79,8 @@ class Config:
         given = self._names.user_modules
         lines = [f"import {m}  # Pass {f'--gin_import={given[m]}'!r}." for m in modules]
         sections: dict[tuple[str, str], list[str]] = {("imports", ""): lines, ("", ""): []}
-        for binding in (
-            binding for binding in self._bindings.latest.values() if binding in bindings
-        ):
+        ordered = [binding for binding in self._bindings.latest.values() if binding in bindings]
+        for binding in ordered:
             sections.setdefault((binding.key.scope, binding.key.target), []).append(str(binding))
         return "\n\n".join("\n".join(lines) for lines in sections.values() if lines) + "\n"
 

@@ -207,6 +207,7 @@ class Trainer:
             self.step = self.saved_step = restored.manifest.step
             cluster.on_leader(lambda: self._set_aside_after(restored))
             self._say_what_changed(restored.manifest)
+            self._warn_of_a_late_decay(restored.manifest)
             self._resume_reading(restored.manifest)
             return restored.manifest
         if init_from:
@@ -234,6 +235,8 @@ class Trainer:
         changes = configs.config_changes(manifest.config, self.job.config)
         listed = "".join(f"\n  {change}" for change in changes)
         logger.info("Restored step %d.%s", self.step, listed and f" Changed since then:{listed}")
+
+    def _warn_of_a_late_decay(self, manifest: Manifest) -> None:
         schedule = self.job.experiment.optimizer.schedule
         start = schedule.decay_start if isinstance(schedule, WarmupStableDecay) else None
         earlier = configs.setting(manifest.config, "paxlite.WarmupStableDecay.decay_start")

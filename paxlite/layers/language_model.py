@@ -124,10 +124,6 @@ class LanguageModel:
         tokens = jnp.zeros((1, self.max_seq_len), jnp.int32)
         return self.embedding.init(jax.random.fold_in(key, _EMBEDDING), tokens, tokens)["params"]
 
-    def init_layer(self, key: jax.Array, index: int) -> Weights:
-        """The weights of layer `index`. They depend on nothing but it and `key`."""
-        return self.traced_at(index).init(self.layers_key(key), index)
-
     def init_head(self, key: jax.Array) -> Weights:
         """The head's own weights. With tied embeddings it borrows its table."""
         return self._own(self._init_head_and_table(key))

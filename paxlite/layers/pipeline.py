@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from paxlite import trees
 from paxlite.errors import InputError, SmallCount
 from paxlite.layers import sown
 from paxlite.layers.sown import Sown
@@ -97,7 +98,7 @@ class Pipeline(Stack):
                 stage_call = self._stage_call(call, stage, microbatch).under(policy)
                 x, values = run(self.body, weights_of[stage], x, stage_call)
                 each.append(values)
-            return None, (x, sown.stacked(each))
+            return None, (x, trees.stacked(each))
 
         weights_of = [take(weights, stage) for stage in range(self.num_stages)]
         return self._loop(through_all_stages, None, call)
@@ -141,7 +142,7 @@ class Pipeline(Stack):
         for turn in range(self.turns):
             carry, output = step(carry, turn)
             outputs.append(output)
-        return jax.tree.map(lambda *arrays: jnp.stack(arrays), *outputs)
+        return trees.stacked(outputs)
 
     @nn.nowrap
     def _mesh_axis(self, call: Call) -> str | None:

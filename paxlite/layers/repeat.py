@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from paxlite import trees
 from paxlite.errors import SmallCount
-from paxlite.layers import sown
 from paxlite.layers.sown import Sown
 from paxlite.layers.stack import Call, Result, Stack, Weights, depth, run, take
 from paxlite.policy import Policy, one_for_each_stage
@@ -54,7 +54,7 @@ class Repeat(Stack):
         if not (self.scan and self.may_scan(call)):
             unstacked = [take(weights, i) for i in range(self.num_repeats)]
             x, each = unrolled([self.body] * self.num_repeats, unstacked, x, call)
-            return x, sown.stacked(each)
+            return x, trees.stacked(each)
 
         call = dataclasses.replace(call, in_scan=True, fills_scan=True)
 

@@ -19,10 +19,6 @@ def arrays_in(values: Any) -> Sown:
     return jax.tree.map(lambda value: jnp.asarray(value) if is_numeric(value) else None, values)
 
 
-def stacked(each: list[Sown]) -> Sown:
-    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *each)
-
-
 def joined(sown_MS: Sown, of_whole_batch: Sown) -> Sown:
     """From each microbatch's to the batch's, given the shapes that one stage would sow for that.
 

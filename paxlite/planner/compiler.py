@@ -51,7 +51,7 @@ def compiled(
     uses_cudnn = any(choice.name == "cudnn" for choice in machine.kernels(experiment.model))
     options = {**for_platform(devices[0].platform, experiment.compiler_options)}
     options |= topology.options(uses_cudnn)
-    if len(experiment.layout.meshes) == len(grid):
+    if experiment.layout.num_meshes == len(grid):
         _check_each_stage(grid, topology, options)
         grid = grid[[0] * len(grid)]  # So that alike stages can share their programs.
     executor = Executor(experiment.trainee, experiment.pipelining, grid, options)

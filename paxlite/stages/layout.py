@@ -35,9 +35,9 @@ class Layout:
         return 1 + max(chunk.stage for chunk in self.chunks)
 
     @property
-    def meshes(self) -> list[range]:
-        """The stages that share a mesh, and with it their programs. Here, none do."""
-        return [range(stage, stage + 1) for stage in range(self.num_stages)]
+    def num_meshes(self) -> int:
+        """Stages that share a mesh share their programs. Here, none do."""
+        return self.num_stages
 
     def chunks_on(self, stage: int) -> list[int]:
         return [index for index, chunk in enumerate(self.chunks) if chunk.stage == stage]
@@ -53,8 +53,8 @@ class OneProgramLayout(Layout):
     """Chunks that are all alike, which the `Pipeline` layer runs inside a single program."""
 
     @property
-    def meshes(self) -> list[range]:
-        return [range(self.num_stages)]
+    def num_meshes(self) -> int:
+        return 1
 
 
 def round_and_round(stages: int, passes: int) -> list[int]:

@@ -89,7 +89,7 @@ class Programs:
     def _reduce(self, accumulator: Weights) -> Weights:
         """The gradients, summed over the replicas, in the stored form."""
         sums = jax.tree.map(lambda a: a.sum(self.replica_axis), accumulator)
-        return jax.tree.map(lambda *layers: jnp.stack(layers), *sums) if self.unstacked else sums
+        return trees.stacked(sums) if self.unstacked else sums
 
     def _of_trained(self, function: Callable[..., Any], weights: Weights) -> tuple[Any, Weights]:
         """`function(weights, x)` as one of the trained weights and x, and those weights."""
