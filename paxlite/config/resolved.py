@@ -10,7 +10,7 @@ from paxlite.config import checks, stack, syntax, unread
 from paxlite.config.bindings import EXPERIMENT, STACK, Bindings
 from paxlite.config.builder import Builder
 from paxlite.config.names import Names
-from paxlite.config.sources import LOGGERS_ALONE, Reader
+from paxlite.config.sources import LOGGERS_END, LOGGERS_START, Reader
 from paxlite.config.syntax import Binding, Key, Macro, macro_key, parts_of
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
@@ -73,7 +73,7 @@ class Config:
         loggers, modules = read - model, self._names.user_modules
         theirs = {m for m in modules if _refers_to(m, loggers) and not _refers_to(m, model)}
         first = self._text_of(model, [module for module in modules if module not in theirs])
-        return f"{first}\n{LOGGERS_ALONE}\n{self._text_of(loggers, sorted(theirs))}"
+        return f"{first}\n{LOGGERS_START}\n{self._text_of(loggers, sorted(theirs))}{LOGGERS_END}\n"
 
     def _text_of(self, bindings: set[Binding], modules: Iterable[str]) -> str:
         given = self._names.user_modules

@@ -15,8 +15,9 @@ from paxlite.storage import paths, text_files
 
 MAX_FILE_BYTES = 1 << 20
 MAX_BINDINGS = 20_000
-# In a resolved config, what follows this line is needed by nothing but the loggers.
-LOGGERS_ALONE = "# The loggers. A command that does not train reads no further."
+# In a resolved config, what lies between these lines is needed by nothing but the loggers.
+LOGGERS_START = "# The loggers. A command that does not train passes over this part."
+LOGGERS_END = "# The end of the loggers."
 
 # A wheel has the shipped files inside the package; a checkout has them beside it.
 _PACKAGE = Path(paxlite.__file__).resolve().parent
@@ -90,8 +91,7 @@ class Reader:
         self._add(self._parse(text, _display(path)), (*including, path))
 
     def _parse(self, text: str, name: str) -> list[Statement]:
-        """So a run can be evaluated and exported without its loggers' code."""
-        return syntax.parse(text if self._with_loggers else text.partition(LOGGERS_ALONE)[0], name)
+        return syntax.parse(text if self._with_loggers else _without_loggers(text), name)
 
     def _add(self, statements: list[Statement], files: tuple[Path, ...]) -> None:
         imports = {each.name: each.module for each in statements if isinstance(each, Import)}
@@ -149,6 +149,13 @@ class Reader:
             key = dataclasses.replace(key, target=target)
         value = syntax.transform(binding.value, in_full)
         return dataclasses.replace(binding, key=key, value=value, is_default=is_default)
+
+
+def _without_loggers(text: str) -> str:
+    """So a run can be evaluated and exported without their code. Lines keep their numbers."""
+    before, _, rest = text.partition(LOGGERS_START)
+    loggers, end, after = rest.partition(LOGGERS_END)
+    return before + "\n" * loggers.count("\n") + after if end else text
 
 
 def _display(path: Path) -> str:

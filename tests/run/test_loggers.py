@@ -63,6 +63,10 @@ def test_a_run_is_evaluated_without_its_loggers_code_and_resumed_with_it(paxlite
     status, _, log = paxlite(*given)
     assert (status, f"--gin_import={user_loggers.__name__}" in log) == (2, True)
 
+    Path("run/config.gin").write_text(text + "NUM_LAYERS = 'added at the end'\n")
+    status, _, log = paxlite("eval", *given)
+    assert (status, f"config.gin:{len(text.splitlines()) + 1}:" in log) == (2, True), log
+
 
 @pytest.mark.slow
 def test_a_thread_that_a_logger_leaves_holds_no_exit(tmp_path):
