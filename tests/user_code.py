@@ -154,8 +154,12 @@ class MarksAString(Stating):
     not_the_model = "table"
 
 
-def ones():
-    return jnp.ones(3)
+def ones(size=3):
+    return jnp.ones(size)
+
+
+def kernel_of(dense):
+    return f"Dense_{dense}/kernel"
 
 
 def flat_adam(learning_rate):

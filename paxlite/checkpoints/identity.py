@@ -63,8 +63,11 @@ def _settings(path: str, value: Any) -> Iterator[tuple[str, str]]:
         yield f"{path}.(keys)", str(sorted(map(str, value)))
         for key, item in value.items():
             yield from _settings(f"{path}.{key}", item)
-    elif value is None or isinstance(value, int | float | str | enum.Enum | np.generic):
+    elif value is None or isinstance(value, int | float | str | enum.Enum):
         yield path, str(value)
+    elif isinstance(value, np.generic):
+        yield path, type(value).__name__  # Version 1 has only this.
+        yield f"{path}.(value)", str(value)
     else:  # A function or an object, whose `repr` would change with its address.
         yield path, getattr(value, "__name__", type(value).__name__)
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from etils import epath
 
-from paxlite.checkpoints import damage
+from paxlite.checkpoints import damage, identity
 from paxlite.checkpoints.damage import DamagedError
 from paxlite.data.positions import Position
 from paxlite.errors import InputError
+from paxlite.experiment import Experiment
 from paxlite.storage import paths
 
 FORMAT_VERSION = 2
@@ -28,8 +29,16 @@ class Manifest:
     data_fingerprint: str = ""
     tokenizer_as_it_is: bool = False  # As in version 1, and not as `transformers` rebuilds it.
     total_tokens: int | None = None  # As in the metrics. None where they were not counted.
+    # As `Optimizer.expressions` gives them.
+    expressions: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     # By name: each stored array's shape, dtype and checksum.
     arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, step: int, config: str, experiment: Experiment) -> "Manifest":
+        """With what a restore checks, and nothing yet of the data."""
+        model = identity.describe(experiment.model)
+        return cls(step, config, model, expressions=experiment.optimizer.expressions)
 
     def write(self, folder: epath.Path) -> None:
         content = {"version": FORMAT_VERSION} | vars(self)

@@ -204,7 +204,7 @@ class Restorer:
     def _carry_over(self, path: epath.Path, manifest: Manifest) -> CarryOver | None:
         """How the stored optimizer's state serves this run. None if it does as it is."""
         start_anew = f"keep the weights alone with another --job_log_dir and INIT_FROM={path}"
-        is_regrouped = _expressions(manifest.config) != _expressions(self.config)
+        is_regrouped = manifest.expressions != self.train_step.optimizer.expressions
         if is_regrouped and (joined := carry_over.joined_weights(manifest.arrays)):
             fault = f"in {path} the optimizer's state cannot be told apart weight by weight:"
             raise self._refusal(manifest, fault, joined, start_anew)
@@ -231,17 +231,6 @@ class Restorer:
             f"{fault}{_list(lines)}\nThe config differs in:{_list(config)}\n"
             f"Change that back, or {advice}."
         )
-
-
-def _expressions(config: str) -> tuple[object, list[object]]:
-    """Those of `FROZEN` and of `PARAMETER_GROUPS`. An earlier release's config has neither."""
-    frozen, groups = (
-        configs.setting(config, f"paxlite.Optimizer.{n}") for n in ("frozen", "groups")
-    )
-    pairs = groups if isinstance(groups, list | tuple) else []
-    if pairs and isinstance(pairs[0], str):  # One pair, with no list round it.
-        pairs = [pairs]
-    return [] if frozen is ... else frozen, [expression for expression, _ in pairs]
 
 
 def _say_what_is_carried(path: epath.Path, carried: CarryOver) -> None:

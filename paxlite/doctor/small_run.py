@@ -16,7 +16,7 @@ import optax
 from etils import epath
 from flax import traverse_util
 
-from paxlite.checkpoints import identity, pieces
+from paxlite.checkpoints import pieces
 from paxlite.checkpoints.manifest import DamagedError, Manifest
 from paxlite.checkpoints.restore import Restorer
 from paxlite.checkpoints.store import SAVE_ADVICE, Store
@@ -105,7 +105,7 @@ class SmallRun:
             banks, job.train_step.shapes, checkpoint_bench.fill_with_noise
         )
         store = Store(folder, Checkpointing(1, None, None, None), check_lock=lambda: None)
-        store.save(banks, state, Manifest(1, job.config, identity.describe(job.executor.model)))
+        store.save(banks, state, Manifest.of(1, job.config, job.experiment))
         store.wait()
         Restorer(job.train_step, job.config).load(folder / "1")  # It checks every checksum.
 

@@ -15,8 +15,8 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 class Obstacle(Exception):
     """A field with a value that we do not implement."""
 
-    def __init__(self, name: str, value: Any) -> None:
-        super().__init__(f"its {name} is {value!r:.200}")
+    def __init__(self, name: str, value: Any, why: str = "") -> None:
+        super().__init__(f"its {name} is {value!r:.200}{why and f', {why}'}")
 
 
 class Rule(Protocol):
@@ -105,9 +105,9 @@ class Windows:
         if not isinstance(kinds, list) or any(kind not in (FULL, SLIDING) for kind in kinds):
             raise Obstacle("layer_types", kinds)
         if len(kinds) != a.layers:
-            raise Obstacle("layer_types", f"a list of {len(kinds)}, for {a.layers} layers")
+            raise Obstacle("layer_types", kinds, f"a list of {len(kinds)} for {a.layers} layers")
         if SLIDING in kinds and not window:
-            raise Obstacle("layer_types", f"{SLIDING} in places, with no window in use")
+            raise Obstacle("layer_types", kinds, "with no window in use")
         return a.by_layer("window", lambda i: window if kinds[i] == SLIDING else None)
 
     def written(self, a: Architecture) -> Config:

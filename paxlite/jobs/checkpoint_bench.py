@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 from etils import epath
 
-from paxlite.checkpoints import identity, pieces
+from paxlite.checkpoints import pieces
 from paxlite.checkpoints.damage import DamagedError
 from paxlite.checkpoints.manifest import Manifest
 from paxlite.checkpoints.restore import Restorer
@@ -75,12 +75,11 @@ def run(job: Job, options: Options) -> str:
     state = pieces.copy_to_devices(banks, shapes, fill_with_noise)
     only_the_last = Checkpointing(every_n_steps=1, keep=1, keep_every_n_steps=None, init_from=None)
     store = Store(folder, only_the_last, check_lock=lambda: None)
-    model = identity.describe(job.experiment.model)
     try:
         for number in range(1, options.rounds + 1):
             cluster.gather(None)  # All start together.
             started = time.monotonic()
-            size = store.save(banks, state, Manifest(number, job.config, model))
+            size = store.save(banks, state, Manifest.of(number, job.config, job.experiment))
             copied = time.monotonic()
             store.wait()
             saved = time.monotonic()

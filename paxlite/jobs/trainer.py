@@ -1,10 +1,11 @@
 """The training loop, and where it starts from."""
 
 import contextlib
+import dataclasses
 import logging
 import time
 
-from paxlite.checkpoints import configs, identity, version_1
+from paxlite.checkpoints import configs, version_1
 from paxlite.checkpoints.manifest import Manifest
 from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.checkpoints.store import Store, steps_in
@@ -184,10 +185,8 @@ class Trainer:
         with self.stop.on_failure():
             self.metrics.flush()
         self.watchdog.begin(f"saving at step {self.step}")
-        manifest = Manifest(
-            step=self.step,
-            config=self.job.config,
-            model=identity.describe(self.job.experiment.model),
+        manifest = dataclasses.replace(
+            Manifest.of(self.step, self.job.config, self.job.experiment),
             examples=self.examples,
             sources=self.rows.positions(self.examples),
             data_fingerprint=self.rows.fingerprint,

@@ -90,7 +90,7 @@ class TracedBlock:
         """Whether `block` is known to equal its own."""
         try:
             return bool(self.module == block)
-        except ValueError:  # Each has an array of its own as a field.
+        except (ValueError, TypeError):  # Each has an array of its own as a field.
             return False
 
     def init(self, key: jax.Array, index: int | jax.Array) -> Weights:

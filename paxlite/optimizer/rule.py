@@ -46,6 +46,13 @@ class Optimizer:
     def frozen_expressions(self) -> tuple[str, ...]:
         return (self.frozen,) if isinstance(self.frozen, str) else self.frozen
 
+    @property
+    def expressions(self) -> dict[str, list[str]]:
+        """Those that decide which weights have a state together, by the macro that sets any."""
+        groups = [group.expression for group in self.groups]
+        by_macro = {"FROZEN": list(self.frozen_expressions), "PARAMETER_GROUPS": groups}
+        return {macro: listed for macro, listed in by_macro.items() if listed}
+
     def is_offloaded(self, stage: int) -> bool:
         return self.offload if isinstance(self.offload, bool) else self.offload[stage]
 

@@ -106,8 +106,10 @@ def test_a_weight_is_not_taken_for_a_part_of_the_state_that_has_its_name(resume)
 @pytest.mark.slow
 def test_a_state_that_joins_its_weights_is_not_given_to_others_of_their_size(paxlite):
     flat = {"OPTIMIZER": "@flat_adam", "WEIGHT_DECAY": 0, "MAX_STEPS": 1, "EVAL_FILES": None}
-    assert paxlite(*runs.light("run", FROZEN="'Dense_0/kernel'", **flat))[0] == 0
-    status, _, log = paxlite(*runs.light("run", FROZEN="'Dense_1/kernel'", **flat))
+    first, second = (flat | {"FROZEN": "@kernel_of()", "kernel_of.dense": n} for n in (0, 1))
+    assert paxlite(*runs.light("run", **first))[0] == 0
+    assert paxlite(*runs.light("run", **first | {"MAX_STEPS": 2}))[0] == 0
+    status, _, log = paxlite(*runs.light("run", **second))
     assert (status, "cannot be told apart weight by weight" in log) == (2, True), log
 
 

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import flax.linen as nn
+import numpy as np
 import pytest
 
 from paxlite import config
@@ -59,6 +60,12 @@ def test_a_dict_counts_by_its_items():
         "block.table.(keys): ['k'] -> ['k', 'more']",
         "block.table.k: 1 -> 5",
     ]
+
+
+def test_a_numpy_scalar_counts_by_its_value_where_that_was_stored():
+    described = lambda value: dict(identity._settings("scale", np.float32(value)))
+    assert identity.model_changes({"scale": "float32"}, described(1)) == []
+    assert identity.model_changes(described(1), described(2)) == ["scale.(value): 1.0 -> 2.0"]
 
 
 def test_a_users_block_marks_its_own_fields():

@@ -17,7 +17,7 @@ TEXT = "  12 spaces,\n    and <s> a name"
 def as_version_1(checkpoint):
     file = checkpoint / manifest.FILE_NAME
     content = json.loads(file.read_text()) | {"version": 1}
-    for name in ("sha256", "sources", "tokenizer_as_it_is", "total_tokens"):
+    for name in ("sha256", "sources", "tokenizer_as_it_is", "total_tokens", "expressions"):
         del content[name]
     file.write_text(json.dumps(content | {"sha256": manifest._digest(content)}))
 

@@ -145,6 +145,8 @@ def test_blocks_are_alike_with_a_bound_function_and_need_not_be_comparable():
     assert len(plain.experiment(**twice).model.distinct_blocks) == 1
     arrays = {"BLOCK": "[@Stating(), @Stating()]", "Stating.table": "@ones()"}
     assert len(plain.experiment(**LIGHT | arrays).model.distinct_blocks) == 2
+    arrays |= {"BLOCK": "[@Stating(), @short/Stating()]", "short/ones.size": 2}
+    assert len(plain.experiment(**LIGHT | arrays).model.distinct_blocks) == 2
 
 
 SOWS = {"BLOCK": "@Sows()"}

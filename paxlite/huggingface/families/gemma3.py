@@ -22,9 +22,9 @@ class _TwoRopes:
         name = "rope_scaling" if older else "rope_parameters"
         # `transformers` 5 misses these two here, so there is no one meaning to give them.
         if "type" in older and "rope_type" not in older:
-            raise Obstacle(name, f"{older}, with type in place of rope_type")
+            raise Obstacle(name, older, "with type in place of rope_type")
         if False in (full.get("truncate"), local.get("truncate")):
-            raise Obstacle(name, "YaRN without truncate")
+            raise Obstacle(name, older or newer, "a YaRN without truncate")
         of_full = rope.rotary_of(full, name, a.context)
         of_local = rope.rotary_of(local, "rope_parameters", a.context)
         return a.by_layer("rotary", lambda i: of_local if a.blocks[i].window else of_full)
