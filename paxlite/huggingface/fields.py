@@ -105,7 +105,7 @@ class Windows:
         if not isinstance(kinds, list) or any(kind not in (FULL, SLIDING) for kind in kinds):
             raise Obstacle("layer_types", kinds)
         if len(kinds) != a.layers:
-            raise Obstacle("layer_types", kinds, f"a list of {len(kinds)} for {a.layers} layers")
+            raise Obstacle("layer_types", kinds, f"a list of {len(kinds)}, for {a.layers} layers")
         if SLIDING in kinds and not window:
             raise Obstacle("layer_types", kinds, "with no window in use")
         return a.by_layer("window", lambda i: window if kinds[i] == SLIDING else None)
