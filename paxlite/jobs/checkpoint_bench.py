@@ -75,11 +75,12 @@ def run(job: Job, options: Options) -> str:
     state = pieces.copy_to_devices(banks, shapes, fill_with_noise)
     only_the_last = Checkpointing(every_n_steps=1, keep=1, keep_every_n_steps=None, init_from=None)
     store = Store(folder, only_the_last, check_lock=lambda: None)
+    manifest = Manifest.of(0, job.config, job.experiment)
     try:
         for number in range(1, options.rounds + 1):
             cluster.gather(None)  # All start together.
             started = time.monotonic()
-            size = store.save(banks, state, Manifest.of(number, job.config, job.experiment))
+            size = store.save(banks, state, dataclasses.replace(manifest, step=number))
             copied = time.monotonic()
             store.wait()
             saved = time.monotonic()
