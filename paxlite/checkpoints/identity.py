@@ -11,7 +11,8 @@ import numpy as np
 from paxlite import layers
 from paxlite.checkpoints.configs import changes
 from paxlite.errors import InputError
-from paxlite.layers import Attention, Rotary
+from paxlite.layers import Rotary
+from paxlite.layers.attention import SelfAttention
 from paxlite.layers.language_model import LanguageModel
 
 Settings = Mapping[str, str]  # As text, by a path such as `block.attention.window`.
@@ -27,7 +28,7 @@ def describe(model: LanguageModel) -> dict[str, str]:
     blocks = {path: model.traced_at(index) for index, path in enumerate(_block_paths(settings))}
     for path, block in blocks.items():
         parts = block.trace.parts
-        heads = [part.head_shape(x[-1]) for part, x in parts if isinstance(part, Attention)]
+        heads = [part.head_shape(x[-1]) for part, x in parts if isinstance(part, SelfAttention)]
         settings[f"{path}.{_HEADS}"] = str(heads)
     return settings
 

@@ -12,7 +12,8 @@ from paxlite.errors import INT32_MAX, InputError, blamed_on_input
 from paxlite.experiment import Experiment
 from paxlite.hardware import accelerators
 from paxlite.hardware.mesh import Shape
-from paxlite.layers import Attention, FeedForward, remat
+from paxlite.layers import FeedForward, remat
+from paxlite.layers.attention import SelfAttention
 from paxlite.layers.loss import Z_LOSS
 from paxlite.layers.traced import TracedBlock
 from paxlite.stages import trainee
@@ -95,7 +96,7 @@ def check_mesh(experiment: Experiment, device_count: int | None) -> None:
     mesh = experiment.mesh_shape(device_count).total
     _check_batch(experiment, mesh)
     for part, shape in experiment.model.parts:
-        if isinstance(part, Attention):
+        if isinstance(part, SelfAttention):
             heads, kv_heads, _ = part.head_shape(shape[-1])
             _check_model_axis(mesh, "NUM_HEADS", heads)
             _check_model_axis(mesh, "NUM_KV_HEADS", kv_heads)

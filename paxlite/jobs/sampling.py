@@ -15,7 +15,15 @@ from paxlite.data.batch import Batch
 from paxlite.errors import InputError
 from paxlite.jobs import weights
 from paxlite.jobs.job import Job
-from paxlite.layers import Attention, DecoderBlock, FeedForward, blockwise, kernels, stack
+from paxlite.layers import (
+    Attention,
+    DecoderBlock,
+    FeedForward,
+    LatentAttention,
+    blockwise,
+    kernels,
+    stack,
+)
 from paxlite.layers.contract import ModelCall
 from paxlite.layers.dropout import RowDropout
 from paxlite.layers.embedding import TABLE
@@ -137,10 +145,12 @@ class Decoder:
 def _can_cache(traced: TracedBlock) -> bool:
     """Whether it looks back only through one call of one of our kernels."""
     block = traced.module
-    if type(block) is not DecoderBlock or type(block.attention) is not Attention:
+    if type(block) is not DecoderBlock or type(block.attention) not in (Attention, LatentAttention):
         return False
     mixing = [type(part) for part, _ in traced.trace.parts if not _is_pointwise(part)]
-    return mixing == [DecoderBlock, Attention] and kernels.is_ours(block.attention.kernel)
+    return mixing == [DecoderBlock, type(block.attention)] and kernels.is_ours(
+        block.attention.kernel
+    )
 
 
 def _is_pointwise(part: nn.Module) -> bool:

@@ -11,8 +11,17 @@ An array's name ends in its shape:
 from paxlite.layers.attention import Attention
 from paxlite.layers.block import DecoderBlock
 from paxlite.layers.feed_forward import FeedForward
+from paxlite.layers.latent_attention import LatentAttention
 from paxlite.layers.pipeline import Pipeline
 from paxlite.layers.positions import Rotary
 from paxlite.layers.repeat import Repeat
 
-__all__ = ["Attention", "DecoderBlock", "FeedForward", "Pipeline", "Repeat", "Rotary"]
+__all__ = [
+    "Attention",
+    "DecoderBlock",
+    "FeedForward",
+    "LatentAttention",
+    "Pipeline",
+    "Repeat",
+    "Rotary",
+]

@@ -13,7 +13,71 @@ from paxlite.layers.linear import Linear, fused
 from paxlite.layers.positions import Rotary
 
 
-class Attention(nn.Module):
+class SelfAttention(nn.Module):
+    """What attention layers share: they differ only in how they make queries, keys and values.
+
+    Each has the attributes `kernel`, `window`, `soft_cap` and `init_std`.
+    """
+
+    @nn.nowrap
+    def head_shape(self, model_dims: int) -> tuple[int, int, int]:
+        """N, K and H."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def value_width(self, model_dims: int) -> int:
+        return self.head_shape(model_dims)[-1]
+
+    @nn.nowrap
+    def problem(self, length: int, model_dims: int, dtype: np.dtype) -> Problem:
+        """What it asks of its kernel."""
+        heads, kv_heads, key_width = self.head_shape(model_dims)
+        width = max(key_width, self.value_width(model_dims))
+        return Problem(length, heads, kv_heads, width, dtype, self.window, self.soft_cap)
+
+    @nn.nowrap
+    def mixing_flops(self, length: int, model_dims: int) -> int:
+        """For a token, forward, with the keys that it sees and their values."""
+        heads, _, key_width = self.head_shape(model_dims)
+        widths = key_width + self.value_width(model_dims)
+        reach = min(self.window or length, length)
+        return heads * widths * reach * (2 * length - reach) // length
+
+    @nn.nowrap
+    def _attend(
+        self,
+        q_BTNH: jax.Array,
+        k_BTKH: jax.Array,
+        v_BTKH: jax.Array,
+        segment_ids: jax.Array | None,
+        scale: float | None,
+    ) -> jax.Array:
+        """Each head's result. A kernel takes one width, so the narrower side is given zeros."""
+        if segment_ids is None:
+            segment_ids = jnp.ones(q_BTNH.shape[:2], jnp.int32)
+        value_width = v_BTKH.shape[-1]
+        H = max(k_BTKH.shape[-1], value_width)
+        if scale is not None:
+            # Every kernel divides by the root of H. Put into the queries, a scale holds for all.
+            q_BTNH = (q_BTNH * np.float32(scale * H**0.5)).astype(q_BTNH.dtype)
+        q, k, v = (_widened(x, H) for x in (q_BTNH, k_BTKH, v_BTKH))
+        context_BTNH = with_cap(self.kernel, self.soft_cap)(q, k, v, segment_ids, self.window)
+        return context_BTNH[..., :value_width]
+
+    @nn.nowrap
+    def _out(self, context_BTNH: jax.Array, model_dims: int, use_bias: bool) -> jax.Array:
+        B, T, N, H = context_BTNH.shape
+        out = Linear(N * H, model_dims, ("heads", "width"), use_bias, self.init_std, name="out")
+        y_BTD = constrain(out(context_BTNH.reshape(B, T, N * H)), "batch", None, None)
+        return checkpoint_name(y_BTD, "out_proj")
+
+
+def _widened(x_BTNH: jax.Array, width: int) -> jax.Array:
+    missing = width - x_BTNH.shape[-1]
+    return jnp.pad(x_BTNH, [(0, 0), (0, 0), (0, 0), (0, missing)]) if missing else x_BTNH
+
+
+class Attention(SelfAttention):
     """Attention within each document of a row, computed in the dtype of its input.
 
     Attributes:
@@ -51,7 +115,6 @@ class Attention(nn.Module):
 
     @nn.nowrap
     def head_shape(self, model_dims: int) -> tuple[int, int, int]:
-        """N, K and H."""
         given = self.num_heads or self.dims_per_head
         if not given or (not (self.num_heads and self.dims_per_head) and model_dims % given):
             raise InputError(
@@ -76,18 +139,6 @@ class Attention(nn.Module):
             )
         return heads, kv_heads, width
 
-    @nn.nowrap
-    def problem(self, length: int, model_dims: int, dtype: np.dtype) -> Problem:
-        """What it asks of its kernel."""
-        return Problem(length, *self.head_shape(model_dims), dtype, self.window, self.soft_cap)
-
-    @nn.nowrap
-    def mixing_flops(self, length: int, model_dims: int) -> int:
-        """For a token, forward, with the keys that it sees and their values."""
-        heads, _, width = self.head_shape(model_dims)
-        reach = min(self.window or length, length)
-        return 2 * heads * width * reach * (2 * length - reach) // length
-
     @nn.compact
     def __call__(
         self,
@@ -97,8 +148,6 @@ class Attention(nn.Module):
     ) -> jax.Array:
         B, T, D = x_BTD.shape
         N, K, H = self.head_shape(D)
-        if segment_ids is None:
-            segment_ids = jnp.ones((B, T), jnp.int32)
         if positions is None:
             positions = jnp.broadcast_to(jnp.arange(T), (B, T))
 
@@ -121,12 +170,5 @@ class Attention(nn.Module):
             k_BTKH = norm.copy(name="key_norm")(k_BTKH).astype(k_BTKH.dtype)
         if self.rotary:
             q_BTNH, k_BTKH = self.rotary(q_BTNH, positions), self.rotary(k_BTKH, positions)
-        if self.query_scale is not None:
-            # Every kernel divides by the root of H. Put into the queries, a scale holds for all.
-            q_BTNH = (q_BTNH * np.float32(self.query_scale * H**0.5)).astype(q_BTNH.dtype)
-
-        attend = with_cap(self.kernel, self.soft_cap)
-        context_BTNH = attend(q_BTNH, k_BTKH, v_BTKH, segment_ids, self.window)
-        out = Linear(N * H, D, ("heads", "width"), self.use_bias, self.init_std, name="out")
-        y_BTD = constrain(out(context_BTNH.reshape(B, T, N * H)), "batch", None, None)
-        return checkpoint_name(y_BTD, "out_proj")
+        context_BTNH = self._attend(q_BTNH, k_BTKH, v_BTKH, segment_ids, self.query_scale)
+        return self._out(context_BTNH, D, self.use_bias)

@@ -88,10 +88,12 @@ class YarnScaling:
     def amplitude(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
-        growth = max(0.0, math.log(self.factor)) / 10
         if self.mscale and self.mscale_all_dim:
-            return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
-        return 1 + growth
+            return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
+        return self.sharpening(1)
+
+    def sharpening(self, weight: float) -> float:
+        return 1 + weight * (max(0.0, math.log(self.factor)) / 10)
 
     def __call__(self, frequencies: np.ndarray, base: float) -> np.ndarray:
         pairs = len(frequencies)

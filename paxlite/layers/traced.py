@@ -14,7 +14,7 @@ from paxlite import trees
 from paxlite.data.batch import Batch
 from paxlite.hardware import sharding
 from paxlite.layers import stack
-from paxlite.layers.attention import Attention
+from paxlite.layers.attention import SelfAttention
 from paxlite.layers.contract import ModelCall
 from paxlite.layers.kernels import Kernel, Problem
 from paxlite.layers.stack import Weights
@@ -113,11 +113,11 @@ class TracedBlock:
 
     @functools.cached_property
     def attention(self) -> tuple[tuple[Kernel, Problem], ...]:
-        """What each of its `Attention` modules asks of its kernel."""
+        """What each of its attention layers asks of its kernel."""
         return tuple(
             (module.kernel, module.problem(shape[1], shape[-1], self.dtype))
             for module, shape in self.trace.parts
-            if isinstance(module, Attention)
+            if isinstance(module, SelfAttention)
         )
 
     def checkpoint_names(self, training: bool) -> frozenset[str]:

@@ -7,6 +7,7 @@ import pytest
 from paxlite.jobs import sampling
 from tests import plain, user_code
 from tests.data.tokenizer_samples import byte_level, folder
+from tests.layers.test_latent_attention import BINDINGS as LATENT
 
 GEMMA_LIKE = {
     "NUM_LAYERS": 6,
@@ -43,6 +44,7 @@ def one_document():
         ([], {}, True),
         (["llama.gin"], {"NUM_KV_HEADS": 1, "Attention.window": 3}, True),
         (["llama.gin"], GEMMA_LIKE, True),
+        (["llama.gin"], LATENT, True),
         ([], USERS_OWN, False),
         ([], {"BLOCK": "@Mixer()", "CHECKPOINT_POLICY": "save_nothing"}, False),
         *(
