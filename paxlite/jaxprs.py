@@ -8,6 +8,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
 
 T = TypeVar("T")
 
+GROUPED_PRODUCT = "grouped_product"  # The name of the experts' primitive.
+
 
 def opened(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """A jaxpr that may be closed, and its constants."""
@@ -60,16 +62,26 @@ def scan_operands(eqn: JaxprEqn, values: list[T]) -> tuple[list[T], list[T], lis
 
 
 def is_product(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is primitives.dot_general_p
+    return eqn.primitive is primitives.dot_general_p or eqn.primitive.name == GROUPED_PRODUCT
 
 
 def product_flops(jaxpr: Jaxpr, batched_only: bool = False) -> int:
-    total = 0
-    for eqn, runs in equations(jaxpr):
-        if not is_product(eqn):
-            continue
-        (summed, _), (batched, _) = eqn.params["dimension_numbers"]
-        if batched or not batched_only:
-            operand, result = (getattr(v.aval, "shape", ()) for v in (eqn.invars[0], *eqn.outvars))
-            total += 2 * runs * math.prod(result) * math.prod(operand[axis] for axis in summed)
-    return total
+    products = ((eqn, runs) for eqn, runs in equations(jaxpr) if is_product(eqn))
+    return sum(runs * _flops(eqn) for eqn, runs in products if _is_batched(eqn) or not batched_only)
+
+
+def _is_batched(product: JaxprEqn) -> bool:
+    is_plain = product.primitive is primitives.dot_general_p
+    return is_plain and bool(product.params["dimension_numbers"][1][0])
+
+
+def _flops(product: JaxprEqn) -> int:
+    arrays = *product.invars, *product.outvars
+    shapes: list[Sequence[int]] = [getattr(array.aval, "shape", ()) for array in arrays]
+    first, second, *_, result = shapes
+    if product.primitive is primitives.dot_general_p:
+        (summed, _), _ = product.params["dimension_numbers"]
+        return 2 * math.prod(result) * math.prod(first[axis] for axis in summed)
+    # Two of a grouped product's arrays are rows. It counts as if all of those were in use.
+    (rows, inputs), (_, outputs) = (shape for shape in (first, second, result) if len(shape) == 2)
+    return 2 * rows * inputs * outputs

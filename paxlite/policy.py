@@ -68,21 +68,24 @@ LAYER_INPUT = "layer_input"
 # Attention's log-sum-exp. It is kept whenever "context" is, but always on the device: it is small,
 # and the TPU compiler fails on some scans that fetch such a thin array from the host.
 CONTEXT_STATISTICS = "context_statistics"
+# The experts that a router has chosen. Every policy keeps them: recomputed, a near tie could go the
+# other way, and the products that were kept would then belong to other tokens.
+EXPERT_CHOICES = "expert_choices"
 _QKV = ("query_proj", "key_proj", "value_proj")
 _ATTENTION = (*_QKV, "context", "out_proj")
-_FEED_FORWARD = ("ffn1", "ffn2")
+FEED_FORWARD = ("ffn1", "ffn2")
 
 # The members that go by names. The other four suit any module.
 SPECS: dict[Policy, PolicySpec] = {
-    CheckpointPolicy.SAVE_DOT_EXCEPT_LOGITS: PolicySpec(_ATTENTION + _FEED_FORWARD),
+    CheckpointPolicy.SAVE_DOT_EXCEPT_LOGITS: PolicySpec(_ATTENTION + FEED_FORWARD),
     CheckpointPolicy.SAVE_DOT_EXCEPT_LOGITS_FFN1: PolicySpec((*_ATTENTION, "ffn2")),
     CheckpointPolicy.SAVE_QKV_OUT_PROJ: PolicySpec((*_QKV, "out_proj")),
     CheckpointPolicy.SAVE_CONTEXT_AND_OUT_PROJ: PolicySpec(("context", "out_proj")),
     CheckpointPolicy.SAVE_CONTEXT: PolicySpec(("context",)),
     CheckpointPolicy.SAVE_OUT_PROJ: PolicySpec(("out_proj",)),
     CheckpointPolicy.OFFLOAD_ATTENTION: PolicySpec((), _ATTENTION),
-    CheckpointPolicy.OFFLOAD_FEED_FORWARD: PolicySpec((), _FEED_FORWARD),
-    CheckpointPolicy.OFFLOAD_DOTS: PolicySpec((), _ATTENTION + _FEED_FORWARD),
+    CheckpointPolicy.OFFLOAD_FEED_FORWARD: PolicySpec((), FEED_FORWARD),
+    CheckpointPolicy.OFFLOAD_DOTS: PolicySpec((), _ATTENTION + FEED_FORWARD),
     CheckpointPolicy.OFFLOAD_LAYER_INPUT: PolicySpec((), (LAYER_INPUT,)),
 }
 

@@ -33,9 +33,10 @@ def filled_by(fill: Fill, arrays: Mapping[str, Mapping[str, Any]]) -> Fill:
             owner, weight = owner_and_rest(piece.path)
             if shadow := shadows_of(owner).get(name_of(weight)):
                 copy = blank(shadow.copy, piece.where, piece.data.shape)
-                scalar = blank(shadow.scalar, (), ())
+                axes = len(arrays[shadow.scalar]["shape"])  # Each expert has its own.
+                scalar = blank(shadow.scalar, piece.where[:axes], piece.data.shape[:axes])
                 fill([copy, scalar], holders)
                 widened = copy.data.astype(piece.data.dtype, copy=False)
-                piece.data[...] = shadow.kind.evaluated(piece.data, widened, scalar.data)
+                piece.data[...] = shadow.evaluated(piece.data, widened, scalar.data)
 
     return fill_for_evaluation

@@ -12,7 +12,7 @@ from paxlite.errors import INT32_MAX, InputError, blamed_on_input
 from paxlite.experiment import Experiment
 from paxlite.hardware import accelerators
 from paxlite.hardware.mesh import Shape
-from paxlite.layers import FeedForward, remat
+from paxlite.layers import Experts, FeedForward, remat
 from paxlite.layers.attention import SelfAttention
 from paxlite.layers.loss import Z_LOSS
 from paxlite.layers.traced import TracedBlock
@@ -47,7 +47,7 @@ def check_model(experiment: Experiment) -> None:
         shapes = trainee.owners(model)
     with blamed_on_input("describing the model for its checkpoints", *_BLOCKS):
         identity.describe(model)
-    optimizer_check.check(experiment.optimizer, shapes)
+    optimizer_check.check(experiment.optimizer, shapes, trainee.expert_weights(model))
 
     blocks = " or ".join(dict.fromkeys(block.name for block in model.distinct_blocks))
     with blamed_on_input(f"tracing {blocks}'s gradient", *_BLOCKS):
@@ -94,6 +94,7 @@ def _check_offload(experiment: Experiment) -> None:
 def check_mesh(experiment: Experiment, device_count: int | None) -> None:
     """Checks that the batch and the model divide over the mesh."""
     mesh = experiment.mesh_shape(device_count).total
+    _check_expert_axis(experiment, mesh)
     _check_batch(experiment, mesh)
     for part, shape in experiment.model.parts:
         if isinstance(part, SelfAttention):
@@ -102,9 +103,29 @@ def check_mesh(experiment: Experiment, device_count: int | None) -> None:
             _check_model_axis(mesh, "NUM_KV_HEADS", kv_heads)
         elif isinstance(part, FeedForward):
             _check_model_axis(mesh, "HIDDEN_DIMS", part.hidden_dims)
+        elif isinstance(part, Experts):
+            name = "Experts.hidden_dims" if part.hidden_dims else "HIDDEN_DIMS"
+            _check_model_axis(mesh, name, part.expert_width)
     sharding_check.check(experiment, mesh)
     _check_schedule(experiment)
     _check_slice(experiment, experiment.mesh_shape(device_count).ici)
+
+
+def _check_expert_axis(experiment: Experiment, mesh: Shape) -> None:
+    counts = {n for block in experiment.model.distinct_blocks for n in block.stacked.values()}
+    if mesh.expert > 1 and not counts:
+        raise InputError(
+            f"the mesh's expert axis is {mesh.expert}, but the model has no experts. Give those "
+            "devices to the data axis, or include moe.gin.",
+            *_MESH,
+        )
+    for count in sorted(counts):
+        if count % mesh.expert:
+            raise InputError(
+                f"NUM_EXPERTS is {count}, which the mesh's expert axis, {mesh.expert}, does not "
+                f"divide. Make it a multiple of {mesh.expert}, or change the axis.",
+                *("NUM_EXPERTS", *_MESH),
+            )
 
 
 def _check_slice(experiment: Experiment, ici: Shape) -> None:
@@ -134,15 +155,17 @@ def _check_schedule(experiment: Experiment) -> None:
 def _check_batch(experiment: Experiment, mesh: Shape) -> None:
     rows = experiment.data.rows_per_step(mesh.size)
     microbatches = experiment.pipelining.num_microbatches
-    unit = microbatches * mesh.replica * mesh.data
+    unit = microbatches * mesh.replica * mesh.batch_ways
     macro = "BATCH_SIZE" if experiment.data.batch_size else "PERCORE_BATCH_SIZE"
     if rows > INT32_MAX:
         raise InputError(f"{macro} gives {rows} rows. Give {INT32_MAX} at most.", macro)
     if rows % unit:
+        by_experts = f" times expert {mesh.expert}" * (mesh.expert > 1)
         raise InputError(
             f"{macro} gives {rows} rows, which do not divide into NUM_MICROBATCHES "
-            f"{microbatches} times replica {mesh.replica} times data {mesh.data}. Make the batch "
-            f"a multiple of {unit}, such as {unit * (rows // unit + 1)}, or cut it into fewer.",
+            f"{microbatches} times replica {mesh.replica} times data {mesh.data}{by_experts}. "
+            f"Make the batch a multiple of {unit}, such as {unit * (rows // unit + 1)}, or cut it "
+            "into fewer.",
             *(macro, "NUM_MICROBATCHES", *_MESH),
         )
 

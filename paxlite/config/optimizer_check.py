@@ -19,10 +19,10 @@ from jax.extend.core import JaxprEqn, primitives
 from paxlite import jaxprs, trees
 from paxlite.config import group_check
 from paxlite.errors import InputError, blamed_on_input
-from paxlite.layers.stack import Weights
+from paxlite.layers.stack import Weights, take
 from paxlite.optimizer import shadows, weight_decay
 from paxlite.optimizer.factories import Decay
-from paxlite.optimizer.groups import Group
+from paxlite.optimizer.groups import ExpertWeights, Group
 from paxlite.optimizer.rule import Optimizer, Rule
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,9 @@ class _Source(NamedTuple):
 _Sources = dict[str, frozenset[_Source]]  # By the name of a weight.
 
 
-def check(optimizer: Optimizer, owners: Mapping[str, Weights]) -> None:
+def check(
+    optimizer: Optimizer, owners: Mapping[str, Weights], special: Mapping[str, ExpertWeights]
+) -> None:
     """`owners` has the shapes of the weights of `embedding`, `head`, `layers/0` and so on."""
     doing = "calling LR_SCHEDULE with a traced step (if it makes a schedule, add () to it)"
     with blamed_on_input(doing, "LR_SCHEDULE"):
@@ -69,7 +71,7 @@ def check(optimizer: Optimizer, owners: Mapping[str, Weights]) -> None:
     group_check.check(optimizer, owners)
 
     trials: dict[str, list[_Trial]] = {}  # By what a message calls their optimizer.
-    for owner, group, weights in _distinct_uses(optimizer, owners):
+    for owner, group, weights in _distinct_uses(optimizer, owners, special):
         rule = optimizer.rule(group)
         macro, setting = "OPTIMIZER", "OPTIMIZER"
         if group.factory:
@@ -86,17 +88,18 @@ def check(optimizer: Optimizer, owners: Mapping[str, Weights]) -> None:
 
 
 def _distinct_uses(
-    optimizer: Optimizer, owners: Mapping[str, Weights]
+    optimizer: Optimizer, owners: Mapping[str, Weights], special: Mapping[str, ExpertWeights]
 ) -> Iterator[tuple[str, Group, Weights]]:
     """Each tree of weights that a rule is given, with the first owner and group to give it."""
     seen = set()
     for owner, weights in owners.items():
         shapes = {name: (w.shape, w.dtype) for name, w in trees.by_name(weights).items()}
-        for group, names in optimizer.assignment(owner, weights).members:
+        for group, names, experts in optimizer.assignment(owner, weights, special[owner]).members:
             use = optimizer.rule(group), frozenset((name, shapes[name]) for name in names)
             if use not in seen:
                 seen.add(use)
-                yield owner, group, trees.selected(weights, names)
+                own = trees.selected(weights, names)
+                yield owner, group, jax.eval_shape(lambda w: take(w, 0), own) if experts else own
 
 
 def _obstacles(trial: "_Trial") -> Iterator[str]:

@@ -13,6 +13,8 @@ from paxlite.experiment import Experiment
 from paxlite.hardware import sharding
 from paxlite.hardware.mesh import Shape
 
+_SPLITTING = ("data", "expert", "model")  # The mesh axes that split a stage's weights.
+
 
 class _Weight(NamedTuple):
     name: str
@@ -33,7 +35,7 @@ def check_axis_counts(layer: Any) -> None:
 
 
 def check(experiment: Experiment, mesh: Shape) -> None:
-    """Compares each stage with a perfect split of its weights over `data` and `model`."""
+    """Compares each stage with a perfect split of its weights over all its devices but replicas."""
     stages, tolerance = _stages(experiment, mesh), experiment.mesh.sharding_tolerance
     shares = {
         stage: sum(w.excess for w in weights) / max(1, sum(w.held for w in weights))
@@ -83,7 +85,7 @@ def _unboxed(weight: Any) -> jax.ShapeDtypeStruct:
 
 def _check_split_once(name: str, weight: Any, mesh: Shape) -> None:
     splits = jax.tree.leaves(tuple(sharding.weight_spec(weight, mesh._asdict())))
-    for axis in ("data", "model"):
+    for axis in _SPLITTING:
         if splits.count(axis) > 1:
             raise InputError(
                 f"the weight {name} is annotated {weight.names}, which asks the mesh's {axis} "
@@ -104,10 +106,14 @@ def _weights(unit: str, shapes: Any, copies: int, mesh: Shape) -> Iterator[_Weig
         }
         reasons = [
             f"{axis}, {sizes[axis]}, "
-            + ("does not divide it" if axis in (meant or {"data"}) else "is not among its axes")
-            for axis in ("data", "model")
+            + (
+                "does not divide it"
+                if axis in (meant or sharding.BATCH_AXES)
+                else "is not among its axes"
+            )
+            for axis in _SPLITTING
             if sizes[axis] > 1 and axis not in used
         ]
         whole = copies * value.size * value.dtype.itemsize
         held = whole / math.prod(sizes[axis] for axis in used)
-        yield _Weight(name, held, held - whole / (mesh.data * mesh.model), "; ".join(reasons))
+        yield _Weight(name, held, held - whole / (mesh.batch_ways * mesh.model), "; ".join(reasons))

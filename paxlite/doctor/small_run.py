@@ -25,6 +25,7 @@ from paxlite.errors import RunError
 from paxlite.experiment import Checkpointing
 from paxlite.hardware import cluster
 from paxlite.hardware.compiler_options import for_platform
+from paxlite.hardware.mesh import Shape
 from paxlite.jobs import checkpoint_bench
 from paxlite.jobs.job import Job
 from paxlite.layers import Attention, DecoderBlock, FeedForward, Rotary, kernels
@@ -133,7 +134,8 @@ class SmallRun:
 
     def _with(self, kernel: kernels.Kernel) -> Job:
         """The run's job, with one tiny layer in each chunk and one row on each device."""
-        real, (stages, replicas, data, ways) = self._real.experiment, self._real.grid.shape
+        real, mesh = self._real.experiment, Shape(*self._real.grid.shape)
+        stages, replicas, data, ways = mesh.stage, mesh.replica, mesh.batch_ways, mesh.model
         length, width = (16, 8) if self._real.local_device.platform == "cpu" else (256, 128)
         attention = Attention(2 * ways, ways, width, init_std=0.1, rotary=Rotary(), kernel=kernel)
         model = LanguageModel(

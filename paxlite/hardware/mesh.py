@@ -13,7 +13,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from paxlite.errors import Count, Fraction, InputError, suggestion
 from paxlite.hardware import accelerators
 
-AXES = ("stage", "replica", "data", "model")
+AXES = ("stage", "replica", "data", "expert", "model")
+_LISTED_AXES = ("stage", "replica", "data", "model")  # Those of a shape that is given as a list.
 
 GivenShape = tuple[int, ...] | Mapping[str, int]
 _SHAPES = ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE")
@@ -23,14 +24,32 @@ class Shape(NamedTuple):
     stage: int = 1
     replica: int = 1
     data: int = 1
+    expert: int = 1
     model: int = 1
 
     @property
     def size(self) -> int:
         return math.prod(self)
 
+    @property
+    def batch_ways(self) -> int:
+        """Into how many parts a replica's rows are cut. FSDP cuts a weight into as many."""
+        return self.data * self.expert
+
+    @property
+    def as_given(self) -> list[int] | dict[str, int]:
+        """As a gin file would have it."""
+        if self.expert == 1:
+            return [getattr(self, axis) for axis in _LISTED_AXES]
+        return {axis: size for axis, size in self._asdict().items() if size != 1}
+
+    @property
+    def legend(self) -> str:
+        """What to say after a list, which does not name its axes."""
+        return f", as [{', '.join(_LISTED_AXES)}]" if self.expert == 1 else ""
+
     def __str__(self) -> str:
-        return str(list(self))
+        return str(self.as_given)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +112,7 @@ class MeshSpec:
         if total.stage != num_stages:
             raise InputError(
                 f"NUM_STAGES is {num_stages}, but the mesh's stage axis is {total.stage} "
-                f"(ICI {shape.ici} times DCN {shape.dcn}, as [{', '.join(AXES)}]). "
+                f"(ICI {shape.ici} times DCN {shape.dcn}{total.legend}). "
                 "Make them equal, or set ICI_MESH_SHAPE to None.",
                 "NUM_STAGES",
                 *_SHAPES,
@@ -103,7 +122,7 @@ class MeshSpec:
         could_share = count < total.size and count % (total.size // total.stage) == 0
         if not (could_share and self.share_devices):
             raise InputError(
-                f"the mesh {total}, as [{', '.join(AXES)}], takes {total.size} devices, but "
+                f"the mesh {total}{total.legend}, takes {total.size} devices, but "
                 f"{'NUM_DEVICES is' if self.num_devices else 'there are'} {count}. "
                 "Change the mesh; a -1 takes the devices left over."
                 + (" Or set SHARE_DEVICES, so that stages share devices." if could_share else ""),
@@ -141,12 +160,13 @@ def _sizes(given: GivenShape, macro: str) -> Shape:
                 macro,
             )
         shape = Shape(**sizes)
-    elif len(given) == len(AXES):
-        shape = Shape(*given)
+    elif len(given) == len(_LISTED_AXES):
+        shape = Shape(**dict(zip(_LISTED_AXES, given, strict=True)))
     else:
         raise InputError(
-            f"{macro} is {list(given)}, but a mesh has {len(AXES)} axes. "
-            f"Give [{', '.join(AXES)}], or a dict by those names.",
+            f"{macro} is {list(given)}, but a mesh has {len(_LISTED_AXES)} axes. "
+            f"Give [{', '.join(_LISTED_AXES)}], or a dict by those names, which can also have "
+            "'expert'.",
             macro,
         )
     if any(size < 1 and size != -1 for size in shape):

@@ -7,17 +7,22 @@ import flax.linen as nn
 import jax
 from jax.sharding import PartitionSpec
 
+BATCH_AXES = ("data", "expert")  # They share out a replica's rows.
+
 MESH_AXES_OF: Mapping[str, tuple[str, ...]] = {
     # Weights.
-    "width": ("data",),
+    "width": BATCH_AXES,
+    "experts": ("expert",),
+    "expert_width": ("data",),
     "heads": ("model",),
     "hidden": ("model",),
     "vocab": ("model",),
     # Activations. Outside a one-program pipeline, the stages' devices share out the rows too.
-    "batch": ("data",),
-    "outer_batch": ("data", "stage"),
+    "batch": BATCH_AXES,
+    "outer_batch": (*BATCH_AXES, "stage"),
     "stage": ("stage",),
 }
+_FSDP_NAMES = ("width", "expert_width")  # A weight is gathered along these for each use.
 
 
 def partition_spec(
@@ -46,16 +51,24 @@ def is_annotated(weight: object) -> bool:
 
 
 def weight_spec(
-    weight: nn.Partitioned | jax.ShapeDtypeStruct, mesh_shape: Mapping[str, int]
+    weight: nn.Partitioned | jax.ShapeDtypeStruct,
+    mesh_shape: Mapping[str, int],
+    gathered: bool = False,
 ) -> PartitionSpec:
-    """The spec of one weight. One without names gets FSDP on its largest axis that divides."""
+    """The spec of one weight, as it is stored or once FSDP has `gathered` it.
+
+    One without names gets FSDP on its largest axis that divides.
+    """
     shape = (weight.value if isinstance(weight, nn.Partitioned) else weight).shape
     if isinstance(weight, nn.Partitioned) and is_annotated(weight):
-        return partition_spec(shape, weight.names, mesh_shape)
-    divisible = [i for i, size in enumerate(shape) if size % mesh_shape["data"] == 0]
-    largest = max(divisible, key=lambda i: shape[i], default=None)
-    names = ["width" if i == largest else None for i in range(len(shape))]
-    return partition_spec(shape, names, mesh_shape)
+        names = list(weight.names)
+    else:
+        ways = math.prod(mesh_shape.get(axis, 1) for axis in BATCH_AXES)
+        rank = lambda i: (shape[i] % ways == 0, shape[i])
+        largest = max(range(len(shape)), key=rank, default=None)
+        names = ["width" if i == largest else None for i in range(len(shape))]
+    kept = [None if gathered and name in _FSDP_NAMES else name for name in names]
+    return partition_spec(shape, kept, mesh_shape)
 
 
 def constrain(x: jax.Array, *names: str | None) -> jax.Array:

@@ -10,6 +10,7 @@ An array's name ends in its shape:
 
 from paxlite.layers.attention import Attention
 from paxlite.layers.block import DecoderBlock
+from paxlite.layers.experts.layer import Experts
 from paxlite.layers.feed_forward import FeedForward
 from paxlite.layers.latent_attention import LatentAttention
 from paxlite.layers.pipeline import Pipeline
@@ -19,6 +20,7 @@ from paxlite.layers.repeat import Repeat
 __all__ = [
     "Attention",
     "DecoderBlock",
+    "Experts",
     "FeedForward",
     "LatentAttention",
     "Pipeline",

@@ -1,5 +1,7 @@
 """The decoder block. GPT, Llama and Gemma differ only in the parts that they pass in."""
 
+import inspect
+
 import flax.linen as nn
 import jax
 
@@ -11,6 +13,7 @@ class DecoderBlock(nn.Module):
     """Attention, then feed-forward, each on a normed copy of `x` and added back to it.
 
     Attributes:
+        feed_forward: is also given `segment_ids` if it declares them, as `Experts` does.
         post_norm: norms the output of each before it is added, as in Gemma.
     """
 
@@ -39,5 +42,7 @@ class DecoderBlock(nn.Module):
 
         y_BTD = self.attention(normed(self.norm, "attention_norm", x_BTD), segment_ids, positions)
         x_BTD += dropout(normed(self.post_norm, "attention_post_norm", y_BTD))
-        y_BTD = self.feed_forward(normed(self.norm, "feed_forward_norm", x_BTD))
+        takes_ids = "segment_ids" in inspect.signature(self.feed_forward.__call__).parameters
+        given = {"segment_ids": segment_ids} if takes_ids else {}
+        y_BTD = self.feed_forward(normed(self.norm, "feed_forward_norm", x_BTD), **given)
         return x_BTD + dropout(normed(self.post_norm, "feed_forward_post_norm", y_BTD))

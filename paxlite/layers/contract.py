@@ -14,7 +14,7 @@ from flax import traverse_util
 
 from paxlite.data.batch import Batch
 from paxlite.errors import InputError
-from paxlite.layers.sown import LOSSES, METRICS, Sown
+from paxlite.layers.sown import LOADS, LOSSES, METRICS, Sown
 from paxlite.layers.stack import ROW_STREAM, Call
 
 # Float32 sums over some of a batch, by their names in the log, such as `losses/balance`.
@@ -55,7 +55,10 @@ class ModelCall(Call):
         return given | {"layer": jnp.int32(self.layer)} if "layer" in declared else given
 
     def kept(self, block: nn.Module, written: Mapping[str, Any], x: jax.Array) -> Sown:
-        """For each name, one value at each position. A layer's losses of one name add up."""
+        """For each name, one value at each position. A layer's losses of one name add up.
+
+        Under `LOADS` are its routers' counts for each row, by the router's name.
+        """
         found = collections.defaultdict[str, list[jax.Array]](list)
         for collection in (LOSSES, METRICS):
             for path, values in traverse_util.flatten_dict(written.get(collection, {})).items():
@@ -63,7 +66,9 @@ class ModelCall(Call):
                 for value in values if isinstance(values, tuple) else [values]:
                     found[name].append(_at_each_position(block, name, value, x.shape[:2]))
         combine = lambda name: jnp.sum if is_loss(name) else jnp.mean
-        return {name: combine(name)(jnp.stack(each), axis=0) for name, each in found.items()}
+        values = {name: combine(name)(jnp.stack(each), axis=0) for name, each in found.items()}
+        by_router = traverse_util.flatten_dict(written.get(LOADS, {}))
+        return values | {LOADS: {".".join(path[:-1]): sum(c) for path, c in by_router.items()}}
 
 
 def is_loss(name: str) -> bool:
@@ -73,7 +78,8 @@ def is_loss(name: str) -> bool:
 
 def sown_arrays(values: Sown) -> list[tuple[str, jax.Array]]:
     """What some layers have kept, by name. A name comes once for each block that sows it."""
-    return [(path[-1].key, array) for path, array in jax.tree.leaves_with_path(values)]
+    by_block = jax.tree.leaves(values, is_leaf=lambda node: isinstance(node, dict))
+    return [(name, array) for kept in by_block for name, array in kept.items() if name != LOADS]
 
 
 def sums_of(values: Sown, batch: Batch) -> Sums:

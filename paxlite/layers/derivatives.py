@@ -59,6 +59,25 @@ def with_backward(forward: Forward, backward: Backward) -> Callable[..., jax.Arr
     return function
 
 
+def with_transpose(
+    linear: Callable[[jax.Array, Any], jax.Array], transpose: Callable[[jax.Array, Any], jax.Array]
+) -> Callable[[jax.Array, Any], jax.Array]:
+    """A function that is linear in an array, given a tree of integers. It keeps only those."""
+
+    def with_tangent(inputs: tuple[Any, ...], tangents: Arrays) -> tuple[jax.Array, jax.Array]:
+        integers, tree = jax.tree.flatten(inputs[1])
+        push = lambda kept, tangents: linear(tangents[0], jax.tree.unflatten(tree, kept))
+        pull = lambda kept, d_result: [transpose(d_result, jax.tree.unflatten(tree, kept))]
+        result = linear(*inputs)
+        count, aval = len(integers), jax.typeof(result).to_tangent_aval()
+        operands = *integers, tangents[0]
+        return result, _tangent_p.bind(*operands, count=count, aval=aval, push=push, pull=pull)
+
+    function = jax.custom_jvp(linear)
+    function.defjvp(with_tangent)
+    return function
+
+
 def _varies(tangent: jax.Array) -> bool:
     return not isinstance(tangent, SymbolicZero) and jax.typeof(tangent).dtype != jax.dtypes.float0
 

@@ -11,6 +11,8 @@ from paxlite import jaxprs
 from paxlite.errors import InputError, suggestion
 from paxlite.policy import (
     CONTEXT_STATISTICS,
+    EXPERT_CHOICES,
+    FEED_FORWARD,
     LAYER_INPUT,
     CheckpointPolicy,
     Policy,
@@ -37,14 +39,15 @@ def checkpoint(layer: Layer, policy: Policy, fills_scan: bool) -> Layer:
 def _jax_policy(policy: Policy) -> Callable[..., Any]:
     if policy is CheckpointPolicy.SAVE_DOT_ONLY:
         # Attention's product is its context. Without the name, each tile of logits would be kept.
-        context = checkpoint_policies.save_only_these_names("context", CONTEXT_STATISTICS)
+        # The experts' products are no plain ones either.
+        names = "context", CONTEXT_STATISTICS, *FEED_FORWARD, EXPERT_CHOICES
         return checkpoint_policies.save_from_both_policies(
-            checkpoint_policies.dots_saveable, context
+            checkpoint_policies.dots_saveable, checkpoint_policies.save_only_these_names(*names)
         )
     spec = spec_of(policy)
     statistics = (CONTEXT_STATISTICS,) if "context" in spec.names else ()
     return checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=spec.names_which_can_be_saved + statistics,
+        names_which_can_be_saved=(*spec.names_which_can_be_saved, *statistics, EXPERT_CHOICES),
         names_which_can_be_offloaded=spec.names_which_can_be_offloaded,
         offload_src="device",
         offload_dst=spec.offload_dst,
@@ -55,7 +58,8 @@ def names_in(layer: Layer, weights: Any, x: Any) -> frozenset[str]:
     """The checkpoint names in `layer`, those in the forward rule of a `custom_vjp` included."""
     traced = jax.make_jaxpr(lambda weights, x: jax.vjp(layer, weights, x)[0])(weights, x)
     named = (eqn for eqn, _ in jaxprs.equations(traced.jaxpr) if eqn.primitive.name == "name")
-    return frozenset({LAYER_INPUT, *(eqn.params["name"] for eqn in named)} - {CONTEXT_STATISTICS})
+    names = {LAYER_INPUT, *(eqn.params["name"] for eqn in named)}
+    return frozenset(names - {CONTEXT_STATISTICS, EXPERT_CHOICES})
 
 
 def check_names(

@@ -8,7 +8,9 @@ import numpy as np
 
 from paxlite.errors import InputError
 
-LOSSES, METRICS, INTERMEDIATES = COLLECTIONS = "losses", "metrics", "intermediates"
+LOSSES, METRICS, INTERMEDIATES = "losses", "metrics", "intermediates"
+LOADS = "loads"  # How often each row has chosen each of a router's experts.
+COLLECTIONS = LOSSES, METRICS, INTERMEDIATES, LOADS
 
 Sown = Any  # A tree of arrays. Each wrapper adds a leading axis to them.
 

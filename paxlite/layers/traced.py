@@ -16,7 +16,9 @@ from paxlite.hardware import sharding
 from paxlite.layers import stack
 from paxlite.layers.attention import SelfAttention
 from paxlite.layers.contract import ModelCall
+from paxlite.layers.experts.router import Router
 from paxlite.layers.kernels import Kernel, Problem
+from paxlite.layers.sown import LOADS
 from paxlite.layers.stack import Weights
 
 Path = tuple[str, ...]  # Of a module or a weight, within what is traced.
@@ -66,8 +68,7 @@ class Trace:
             is_cast = is_matrix if named is None else trees.name_of(key_path[-1:]) in named
             return jax.tree.map(lambda w: w.update(dtype=dtype), weight) if is_cast else weight
 
-        is_boxed = lambda weight: isinstance(weight, nn.Partitioned)
-        return jax.tree.map_with_path(cast, self.shapes, is_leaf=is_boxed)
+        return jax.tree.map_with_path(cast, self.shapes, is_leaf=_is_boxed)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,6 +121,21 @@ class TracedBlock:
             if isinstance(module, SelfAttention)
         )
 
+    @functools.cached_property
+    def routers(self) -> dict[str, Router]:
+        """By the name of each, which its weights' names start with."""
+        owners = self.trace.owners.items()
+        return {".".join(path): module for path, module in owners if isinstance(module, Router)}
+
+    @functools.cached_property
+    def stacked(self) -> dict[str, int]:
+        """The weights whose first axis is annotated `experts`, by name, with its length."""
+        return {
+            trees.name_of(path): weight.value.shape[0]
+            for path, weight in jax.tree.leaves_with_path(self.shapes, is_leaf=_is_boxed)
+            if _is_boxed(weight) and weight.names[:1] == ("experts",)
+        }
+
     def checkpoint_names(self, training: bool) -> frozenset[str]:
         """The names that a policy can go by."""
         names = []
@@ -136,7 +152,12 @@ class TracedBlock:
         """The losses and the metrics that it sows in training."""
         rows = 3 if self.length == 2 else 2  # So that a value for each row cannot pass for another.
         run = lambda key, weights: stack.run(self.module, weights, *self.blank(key, rows))[1]
-        return tuple(jax.eval_shape(run, shapes_of(lambda key: key), nn.meta.unbox(self.shapes)))
+        kept = jax.eval_shape(run, shapes_of(lambda key: key), nn.meta.unbox(self.shapes))
+        return tuple(name for name in kept if name != LOADS)
+
+
+def _is_boxed(weight: object) -> bool:
+    return isinstance(weight, nn.Partitioned)
 
 
 def shapes_of(init: Callable[[jax.Array], Weights]) -> Weights:

@@ -7,7 +7,7 @@ owner: `embedding`, `head`, or a layer such as `layers/3`.
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,6 +40,18 @@ class Members(NamedTuple):
 
     group: Group
     names: frozenset[str]  # As `trees.by_name` gives them.
+    # How many experts they have along their first axis, each with a state of its own. Or None.
+    experts: int | None = None
+
+
+class ExpertWeights(NamedTuple):
+    """Those of an owner's weights that experts make special, by name."""
+
+    stacked: Mapping[str, int]  # With how many experts each has.
+    biases: frozenset[str]  # Routers'. They follow the loads, not a gradient.
+
+
+NO_EXPERTS = ExpertWeights({}, frozenset())
 
 
 class GroupStates(NamedTuple):
@@ -53,10 +65,17 @@ class Assignment:
     """How one owner's weights are trained. It is equal for layers that are treated alike."""
 
     members: tuple[Members, ...]  # In the groups' order. A group with no weight here is left out.
+    biases: frozenset[str] = frozenset()  # Those of its routers that are not frozen.
 
     @functools.cached_property
     def trained(self) -> frozenset[str]:
+        """The weights that have a gradient."""
         return frozenset(name for members in self.members for name in members.names)
+
+    @property
+    def changed(self) -> frozenset[str]:
+        """The weights that are not frozen."""
+        return self.trained | self.biases
 
     def joined(self, states: Sequence[optax.OptState]) -> optax.OptState | None:
         """The owner's state, from one for each of `members`."""
@@ -70,16 +89,23 @@ class Assignment:
         return state.groups if isinstance(state, GroupStates) else (state,)
 
 
-def assign(frozen: Sequence[str], groups: Groups, owner: str, weights: Any) -> Assignment:
+def assign(
+    frozen: Sequence[str], groups: Groups, owner: str, weights: Any, special: ExpertWeights
+) -> Assignment:
     """A weight that is not frozen goes to the first group that matches it."""
     groups = (*groups, REST)
     expressions = [group.expression for group in groups]
-    names: dict[int, set[str]] = {}
-    for name, path in paths(owner, weights).items():
+    names: dict[tuple[int, int], set[str]] = {}  # By the group's place, and the number of experts.
+    free = {n: p for n, p in paths(owner, weights).items() if first_match(frozen, p) is None}
+    for name, path in free.items():
         place = first_match(expressions, path)
-        if place is not None and first_match(frozen, path) is None:
-            names.setdefault(place, set()).add(name)
-    return Assignment(tuple(Members(groups[i], frozenset(names[i])) for i in sorted(names)))
+        if place is not None and name not in special.biases:
+            names.setdefault((place, special.stacked.get(name, 0)), set()).add(name)
+    members = (
+        Members(groups[place], frozenset(names[place, experts]), experts or None)
+        for place, experts in sorted(names)
+    )
+    return Assignment(tuple(members), special.biases.intersection(free))
 
 
 def paths(owner: str, weights: Any) -> dict[str, str]:

@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +16,15 @@ from paxlite import trees
 from paxlite.errors import NonNegative, Positive
 from paxlite.optimizer import weight_decay
 from paxlite.optimizer.factories import Decay, Description, Factory, describe
-from paxlite.optimizer.groups import Assignment, Group, Groups, assign
+from paxlite.optimizer.groups import (
+    NO_EXPERTS,
+    Assignment,
+    ExpertWeights,
+    Group,
+    Groups,
+    Members,
+    assign,
+)
 from paxlite.optimizer.schedules import Schedule
 from paxlite.optimizer.weight_decay import Update
 
@@ -56,9 +65,11 @@ class Optimizer:
     def is_offloaded(self, stage: int) -> bool:
         return self.offload if isinstance(self.offload, bool) else self.offload[stage]
 
-    def assignment(self, owner: str, weights: Any) -> Assignment:
+    def assignment(
+        self, owner: str, weights: Any, special: ExpertWeights = NO_EXPERTS
+    ) -> Assignment:
         """How the weights of `owner` are trained: `embedding`, `head`, or such as `layers/3`."""
-        return assign(self.frozen_expressions, self.groups, owner, weights)
+        return assign(self.frozen_expressions, self.groups, owner, weights, special)
 
     def rule(self, group: Group) -> "Rule":
         decay = self.weight_decay if group.weight_decay is None else group.weight_decay
@@ -68,9 +79,9 @@ class Optimizer:
         """The state for one owner's trained weights. None if it has none."""
         first_rate = jnp.float32(self.schedule(jnp.int32(0)))
         states = []
-        for group, names in assignment.members:
-            rate = first_rate * group.learning_rate_scale
-            states.append(self.rule(group).init(trees.selected(weights, names), rate))
+        for members in assignment.members:
+            init = _for(members, self.rule(members.group).init, first_rate)
+            states.append(init(trees.selected(weights, members.names)))
         return assignment.joined(states)
 
     def update(
@@ -84,16 +95,19 @@ class Optimizer:
         """The changes to one owner's trained weights, and their new state."""
         changes: dict[str, jax.Array] = {}
         states = []
-        for (group, names), old in zip(assignment.members, assignment.split(state), strict=True):
-            own_changes, new = self.rule(group).update(
-                trees.selected(gradients, names),
-                old,
-                trees.selected(weights, names),
-                learning_rate * group.learning_rate_scale,
-            )
+        for members, old in zip(assignment.members, assignment.split(state), strict=True):
+            update = _for(members, self.rule(members.group).update, learning_rate)
+            own = functools.partial(trees.selected, names=members.names)
+            own_changes, new = update(own(gradients), old, own(weights))
             changes |= trees.by_name(own_changes)
             states.append(new)
         return trees.replaced(weights, changes), assignment.joined(states)
+
+
+def _for(members: Members, method: Callable[..., Any], rate: jax.Array) -> Callable[..., Any]:
+    """A rule's method at the group's rate. Like a layer's, an expert's matrix is seen by itself."""
+    at_rate = lambda *arrays: method(*arrays, rate * members.group.learning_rate_scale)
+    return jax.vmap(at_rate, axis_size=members.experts) if members.experts else at_rate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,6 +58,11 @@ class Shadow:
     def scalar(self) -> str:
         return self.field(self.kind.scalar)
 
+    def evaluated(self, weight: Array, copy: Array, scalar: Array) -> Array:
+        """For the weights of experts, `scalar` has an entry for each."""
+        padded = scalar.reshape(scalar.shape + (1,) * (weight.ndim - scalar.ndim))
+        return self.kind.evaluated(weight, copy, padded)
+
 
 def find(names: Collection[str]) -> dict[str, Shadow]:
     """By the weight's name, the shadows among the arrays of one layer's optimizer state."""
@@ -83,6 +88,6 @@ def evaluation_weights(weights: Any, state: optax.OptState) -> Any:
         if shadow is None:
             return weight
         copy = arrays[shadow.copy].astype(weight.dtype)
-        return shadow.kind.evaluated(weight, copy, arrays[shadow.scalar]).astype(weight.dtype)
+        return shadow.evaluated(weight, copy, arrays[shadow.scalar]).astype(weight.dtype)
 
     return jax.tree.map_with_path(evaluated, weights)

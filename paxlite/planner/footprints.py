@@ -134,7 +134,12 @@ class Rehearsed:
         """Stages that share a program each hold all that enters it and leaves it, not a share."""
         model, mesh = self.executor.model, self.executor.meshes[0].shape
         x_bytes = rows * model.max_seq_len * model.model_dims * model.dtype.itemsize
-        missed = 2 * x_bytes / (mesh["replica"] * mesh["data"]) * (1 - 1 / mesh["stage"])
+        missed = (
+            2
+            * x_bytes
+            / (mesh["replica"] * mesh["data"] * mesh["expert"])
+            * (1 - 1 / mesh["stage"])
+        )
         owners = {unit.name for unit in self.executor.units if unit.layers}
         for (owner, role), found in self.figures.items():
             if owner in owners and role in (Role.FORWARD, Role.BACKWARD):

@@ -57,7 +57,7 @@ class Plan:
     def x_bytes(self) -> float:
         """Of what one device sends to the next stage for a microbatch."""
         model, mesh = self.experiment.model, self.machine.mesh.total
-        parts = self.experiment.pipelining.num_microbatches * mesh.replica * mesh.data
+        parts = self.experiment.pipelining.num_microbatches * mesh.replica * mesh.batch_ways
         return self.tokens / parts * model.model_dims * model.dtype.itemsize
 
     @functools.cached_property

@@ -56,7 +56,7 @@ class Search:
         self.experiment, self.machine, self.trainee = experiment, machine, experiment.trainee
         mesh = machine.mesh.total
         self.rows = experiment.data.rows_per_step(mesh.size)
-        most = self.rows // (mesh.replica * mesh.data)
+        most = self.rows // (mesh.replica * mesh.batch_ways)
         self.counts = [count for count in range(1, min(most, 4096) + 1) if most % count == 0]
         names = experiment.model.checkpoint_names(training=True)
         self.policies: list[Policy] = [

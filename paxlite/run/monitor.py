@@ -13,9 +13,12 @@ from paxlite.errors import RunError
 from paxlite.experiment import Training
 from paxlite.layers.contract import is_loss
 from paxlite.run.metrics import Row
-from paxlite.stages.summary import Summary
+from paxlite.stages.summary import COLLAPSE, MAX_LOAD, Summary
 
 logger = logging.getLogger(__name__)
+
+# A router has collapsed if its `Fullest.collapse` is this high for this many steps in a row.
+_COLLAPSED, _COLLAPSED_STEPS = 0.9, 10
 
 
 class Monitor:
@@ -28,7 +31,7 @@ class Monitor:
         self._pending: collections.deque[tuple[int, float, Future[Any]]] = collections.deque()
         self.total_tokens = 0  # Of the steps reported so far. A resumed run sets it.
         self._last_end = 0.0
-        self._skipped_in_a_row = 0
+        self._skipped_in_a_row = self._collapsed_in_a_row = 0
 
     def add(self, step: int, started: float, summary: Summary) -> None:
         """Takes a step that has just been dispatched, and reports the one before it."""
@@ -60,6 +63,7 @@ class Monitor:
             **added,
         }
         self.report(row | {"skipped": True} if is_skipped else row)
+        self._watch_routers(step, summary)
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if is_skipped else 0
         if is_skipped:
             losses = "".join(f", {name} is {added[name]:g}" for name in filter(is_loss, added))
@@ -72,6 +76,17 @@ class Monitor:
                 f"stopped at step {step}: the loss or its gradient was not finite for "
                 f"{self._skipped_in_a_row} steps in a row (MAX_SKIPPED_STEPS). None of them "
                 "changed the weights. Try a lower LEARNING_RATE, or more WARMUP_STEPS."
+            )
+
+    def _watch_routers(self, step: int, summary: dict[str, float]) -> None:
+        is_collapsed = summary.get(COLLAPSE, 0) >= _COLLAPSED
+        self._collapsed_in_a_row = self._collapsed_in_a_row + 1 if is_collapsed else 0
+        if self._collapsed_in_a_row == _COLLAPSED_STEPS:
+            logger.warning(
+                "A router has collapsed: in steps %d to %d, nearly every token chose one expert, "
+                "and %s is %.3g. If it stays so, raise BALANCE_LOSS or ROUTER_BIAS_RATE, or lower "
+                "LEARNING_RATE.",
+                *(step - _COLLAPSED_STEPS + 1, step, MAX_LOAD, summary[MAX_LOAD]),
             )
 
 

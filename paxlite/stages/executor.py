@@ -16,7 +16,7 @@ from paxlite.hardware.compiler_options import Options
 from paxlite.layers.contract import Sums
 from paxlite.layers.embedding import TABLE
 from paxlite.layers.stack import Weights
-from paxlite.stages import engines, references, units
+from paxlite.stages import engines, loads, references, units
 from paxlite.stages.actions import Action, Kind
 from paxlite.stages.pipelining import Pipelining
 from paxlite.stages.programs import (
@@ -39,7 +39,7 @@ ByUnit = dict[str, Any]
 
 
 class Executor:
-    """A model placed on a grid of devices, `[stage, replica, data, model]`."""
+    """A model placed on a grid of devices, `[stage, replica, data, expert, model]`."""
 
     def __init__(
         self,
@@ -136,8 +136,9 @@ class Executor:
         return working
 
     def no_sums(self, unit: Unit) -> Sums:
-        zeros = np.zeros(unit.mesh.shape["replica"], np.float32)
-        return {name: self.runtime.from_host(zeros, unit.stage, SUMS) for name in unit.sums}
+        shapes = dict.fromkeys(unit.sums, ()) | loads.shapes(unit.banks)
+        zeros = lambda shape: np.zeros((unit.mesh.shape["replica"], *shape), np.float32)
+        return {n: self.runtime.from_host(zeros(s), unit.stage, SUMS) for n, s in shapes.items()}
 
     def gradients(self, weights: ByBank, inputs: list[Inputs]) -> tuple[ByBank, dict[str, Sums]]:
         """The gradients of what is minimised, times the counted tokens; and each unit's sums.

@@ -14,16 +14,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 from paxlite import trees
 from paxlite.data.batch import Batch
 from paxlite.hardware.compiler_options import Options
+from paxlite.hardware.sharding import BATCH_AXES
 from paxlite.layers import contract, loss
 from paxlite.layers.contract import ModelCall, Sums
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.stack import Weights, take
-from paxlite.stages import references, split_backward
+from paxlite.stages import loads, references, split_backward
 from paxlite.stages.runtime import Program, Role
 from paxlite.stages.units import Unit, shardings, with_axis
 
-ACTIVATIONS = PartitionSpec("replica", "data")  # [R, B, T, D]
-MICROBATCHES = PartitionSpec(None, "replica", "data")  # [M, R, B, T]
+ACTIVATIONS = PartitionSpec("replica", BATCH_AXES)  # [R, B, T, D]
+MICROBATCHES = PartitionSpec(None, "replica", BATCH_AXES)  # [M, R, B, T]
 SUMS = PartitionSpec("replica")  # [R]
 
 Residuals = Any  # What `jax.vjp` returns: a tree of the arrays that the backward pass needs.
@@ -174,7 +175,7 @@ class LayerPrograms(Programs):
 
         def one_replica(weights: Weights, x: Any, batch: Batch, first_row: jax.Array) -> Any:
             y, sown = self.unit.apply(weights, x, batch, ModelCall.of(batch, first_row, key))
-            return y, contract.sums_of(sown, batch)
+            return y, contract.sums_of(sown, batch) | loads.counted(self.unit.banks, sown)
 
         every_replica = self._over_replicas(one_replica, (self.replica_axis, 0, 0, 0))
         return lambda weights, x: every_replica(weights, x, batch, first_rows)
@@ -229,7 +230,7 @@ class HeadPrograms(Programs):
         return self.unit.apply(weights, x)[0]
 
     def _slice_length(self, x_RBTD: jax.Array) -> int:
-        rows_on_a_device = x_RBTD.shape[1] // self.unit.mesh.shape["data"]
+        rows_on_a_device = self.activations.shard_shape(x_RBTD.shape)[1]
         return max(1, self.model.loss_slice_tokens // rows_on_a_device)
 
     @staticmethod

@@ -3,7 +3,8 @@
 Differentiating twice, once for each, would repeat the work that they share. So B interprets the
 traced backward pass and steps over each product that the input's gradient does not need, and over
 all that follows from one. It returns those steps as a function that carries its own operands,
-which is W. Below, None stands for a value that only W will have.
+which is W. A loop, a kernel or a `shard_map` is put off whole, if all its products can be.
+Below, None stands for a value that only W will have.
 """
 
 import functools
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import Partial
 
@@ -50,6 +51,12 @@ def _products(jaxpr: Jaxpr) -> set[Var]:
     return {eqn.outvars[0] for eqn, _ in jaxprs.equations(jaxpr) if jaxprs.is_product(eqn)}
 
 
+def _products_of(eqn: JaxprEqn) -> set[Var]:
+    if jaxprs.is_product(eqn):
+        return {eqn.outvars[0]}
+    return set[Var]().union(*map(_products, jaxprs_in_params(eqn.params)))
+
+
 def _run(closed: Any, args: Values, put_off: set[Var]) -> tuple[Values, Partial]:
     """The results that B can have, and the rest of the work."""
     jaxpr, consts = jaxprs.opened(closed)
@@ -83,7 +90,8 @@ def _step(eqn: JaxprEqn, args: Values, put_off: set[Var]) -> tuple[Values, Parti
             return _scan(eqn, args, put_off)
         except _CarryPutOffError:
             return _bind(eqn, args), None
-    if not (is_late or put_off.intersection(eqn.outvars)):
+    own = _products_of(eqn)
+    if not (is_late or (own and own <= put_off)):
         return _bind(eqn, args), None
 
     def finish(early: Values, late: Values) -> Values:

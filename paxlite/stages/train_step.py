@@ -19,6 +19,7 @@ from paxlite.layers.loss import TOKENS
 from paxlite.layers.stack import Weights
 from paxlite.optimizer import shadows
 from paxlite.optimizer.rule import Optimizer
+from paxlite.stages import loads
 from paxlite.stages.actions import Kind
 from paxlite.stages.executor import ByBank, Executor
 from paxlite.stages.programs import Inputs
@@ -43,7 +44,7 @@ class TrainStep:
     def __init__(self, executor: Executor, optimizer: Optimizer, seed: int) -> None:
         self.executor, self.optimizer, self.seed = executor, optimizer, seed
         self.shapes = {bank.name: self._state_shapes(bank) for bank in executor.banks}
-        self.ledger = Ledger(executor.trainee)
+        self.ledger = Ledger(executor.trainee, len(executor.meshes))
         self._stages = [_Stage(self, stage) for stage in range(len(executor.meshes))]
         everywhere = NamedSharding(executor.meshes[0], PartitionSpec())
         first = "stages", 0, executor.meshes[0], executor.compiler_options
@@ -68,16 +69,15 @@ class TrainStep:
         runtime = self.executor.runtime
         shares = []
         for stage, given in zip(self._stages, inputs, strict=True):
-            own_sums = [sums[name] for name in stage.units]
             batch = given.batch if HEAD in stage.units else None
-            shares.append(runtime.call(stage.share, stage.own(gradients), own_sums, batch))
+            shares.append(runtime.call(stage.share, stage.own(gradients), stage.sums(sums), batch))
         # Summed in one place, so that every stage has the same figures to the bit.
         total = runtime.call(self._total, [runtime.send(share, 0) for share in shares])
         totals = [runtime.send(total, number) for number in range(len(self._stages))]
         new_state: State = {}
         summaries = []
         for stage, total, given in zip(self._stages, totals, inputs, strict=True):
-            own = stage.own(state), stage.own(gradients)
+            own = stage.own(state), stage.own(gradients), stage.sums(sums)
             part, summary = runtime.call(stage.update, *own, total, given.seed_and_step)
             new_state |= part
             summaries += [summary] * runtime.is_local(stage.update.stage)
@@ -144,13 +144,20 @@ class _Stage:
             return Program(function, *here, outputs, role=Role.OTHER, **options)
 
         self.init = program(self._init, state, donate=1)
-        self.share = program(step.ledger.share, everywhere)
+        self.share = program(self._share, everywhere)
         self.update = program(self._update, (state, everywhere), donate=0)
         self.evaluation_weights = program(self._evaluation_weights, weights_of(state))
         self.has_shadows = any(shadows.find(trees.by_name(s.optimizer)) for s in state.values())
 
     def own(self, by_bank: dict[str, Any]) -> dict[str, Any]:
         return {name: by_bank[name] for name in self.banks}
+
+    def sums(self, by_unit: dict[str, Sums]) -> list[Sums]:
+        return [by_unit[name] for name in self.units]
+
+    def _share(self, gradients: ByBank, sums: list[Sums], batch: Batch | None) -> jax.Array:
+        fullest = loads.fullest(list(self.banks.values()), sums)
+        return self.step.ledger.share(self.update.stage, gradients, sums, fullest, batch)
 
     def _init(self, seed: jax.Array, given: ByBank | None) -> State:
         key = jax.random.key(seed)
@@ -161,7 +168,12 @@ class _Stage:
         }
 
     def _update(
-        self, state: State, gradients: ByBank, total: jax.Array, seed_and_step: jax.Array
+        self,
+        state: State,
+        gradients: ByBank,
+        sums: list[Sums],
+        total: jax.Array,
+        seed_and_step: jax.Array,
     ) -> tuple[State, Summary]:
         optimizer, summary = self.step.optimizer, self.step.ledger.summary(total)
         scale, finite = 1 / jnp.maximum(summary[TOKENS], 1), is_finite(summary)
@@ -182,7 +194,9 @@ class _Stage:
         state, new_state = self._on_devices(state), {}
         for name, bank in self.banks.items():
             of_each_layer = _layer_by_layer(bank, functools.partial(update, bank))
-            new_state[name] = of_each_layer(state[name], gradients[name])
+            weights, moments = of_each_layer(state[name], gradients[name])
+            weights = loads.with_biases_moved(bank, weights, sums, is_taken=finite)
+            new_state[name] = BankState(weights, moments)
         return new_state, summary | {"learning_rate": learning_rate, "skipped": ~finite}
 
     def _evaluation_weights(self, state: State) -> ByBank:

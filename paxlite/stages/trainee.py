@@ -9,10 +9,11 @@ import flax.linen as nn
 
 from paxlite import trees
 from paxlite.layers.embedding import TABLE
+from paxlite.layers.experts.router import bias_name
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.stack import Weights
 from paxlite.layers.traced import TracedBlock, size_of
-from paxlite.optimizer.groups import Assignment
+from paxlite.optimizer.groups import NO_EXPERTS, Assignment, ExpertWeights
 from paxlite.optimizer.rule import Optimizer
 from paxlite.policy import Policy
 from paxlite.stages.actions import Work
@@ -46,7 +47,11 @@ class Trainee:
 
     @classmethod
     def of(cls, model: LanguageModel, optimizer: Optimizer) -> "Trainee":
-        embedding, *layers, head = (optimizer.assignment(*each) for each in owners(model).items())
+        special = expert_weights(model)
+        embedding, *layers, head = (
+            optimizer.assignment(owner, weights, special[owner])
+            for owner, weights in owners(model).items()
+        )
         kind, kinds, has_backward = functools.cache(LayerKind), [], bool(embedding.trained)
         for index, assignment in enumerate(layers):
             has_backward |= bool(assignment.trained)
@@ -78,7 +83,7 @@ class Trainee:
     def trained_parameters(self) -> int:
         assignments = [self.embedding, *(kind.assignment for kind in self.layers), self.head]
         pairs = zip(owners(self.model).values(), assignments, strict=True)
-        return size_of([trees.selected(shapes, assignment.trained) for shapes, assignment in pairs])
+        return size_of([trees.selected(shapes, assignment.changed) for shapes, assignment in pairs])
 
     @property
     def head_flops(self) -> float:
@@ -102,7 +107,7 @@ class Trainee:
         if a.block is not b.block:
             names = f"{a.block.name} and {b.block.name}"
             return f"have different blocks ({names}) by BLOCK and FIRST_BLOCKS"
-        if a.assignment.trained != b.assignment.trained:
+        if a.assignment.changed != b.assignment.changed:
             return "have different weights FROZEN"
         return None if a.assignment == b.assignment else "are in different PARAMETER_GROUPS"
 
@@ -115,3 +120,14 @@ def owners(model: LanguageModel) -> dict[str, Weights]:
         **{f"layers/{i}": unboxed[model.traced_at(i)] for i in range(model.num_layers)},
         HEAD: nn.meta.unbox(model.head_shapes),
     }
+
+
+def expert_weights(model: LanguageModel) -> dict[str, ExpertWeights]:
+    """For each of `owners`."""
+
+    def of(block: TracedBlock) -> ExpertWeights:
+        with_bias = (name for name, router in block.routers.items() if router.bias_rate is not None)
+        return ExpertWeights(block.stacked, frozenset(map(bias_name, with_bias)))
+
+    layers = {f"layers/{i}": of(model.traced_at(i)) for i in range(model.num_layers)}
+    return {EMBEDDING: NO_EXPERTS, **layers, HEAD: NO_EXPERTS}

@@ -20,6 +20,7 @@ from paxlite import trees
 from paxlite.data.batch import Batch
 from paxlite.hardware import sharding
 from paxlite.layers import Pipeline, Repeat, stack
+from paxlite.layers.experts.router import Router
 from paxlite.layers.in_turn import InTurn
 from paxlite.layers.stack import Call, Result, Weights
 from paxlite.optimizer.groups import Assignment
@@ -30,7 +31,9 @@ from paxlite.stages.runs import Run, runs_of
 from paxlite.stages.trainee import EMBEDDING, HEAD, LayerKind, Trainee
 
 Shapes = Any  # A tree of `jax.ShapeDtypeStruct`s, each with its sharding.
-Apply = Callable[..., Result]  # From working weights and x; and but for the head, batch and call.
+# From working weights and x; and but for the head, batch and call. What is sown comes as the stored
+# weights do: an entry for each bank, with its layers on a leading axis.
+Apply = Callable[..., Result]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +47,7 @@ class Bank:
     assignment: Assignment
     init: Callable[[jax.Array], Weights]  # From the model's key.
     layers: tuple[int, ...] = ()  # The global index of each entry along the leading axis.
+    routers: Mapping[str, Router] = dataclasses.field(default_factory=dict)  # Those of one layer.
 
     def trained(self, weights: Weights) -> Weights:
         """The part of these, its own, that is not frozen."""
@@ -84,7 +88,7 @@ def embedding(trainee: Trainee, settings: Pipelining, stage: int, mesh: Mesh) ->
     bank = Bank(EMBEDDING, stage, mesh, stored, trainee.embedding, model.init_embedding)
     # Its rows are cast after the lookup, so that their gradients are summed in float32.
     working = _placed(shapes, mesh, settings.gather_weights_once)
-    apply: Apply = lambda weights, x, batch, call: (model.embed(weights[0], batch), {})
+    apply: Apply = lambda weights, x, batch, call: (model.embed(weights[0], batch), [{}])
     is_trained = bool(trainee.embedding.trained)
     return Unit(EMBEDDING, (bank,), (working,), (bank.trained(stored),), apply, is_trained)
 
@@ -94,7 +98,7 @@ def head(trainee: Trainee, settings: Pipelining, stage: int, mesh: Mesh) -> Unit
     bank = Bank(HEAD, stage, mesh, _placed(model.head_shapes, mesh), trainee.head, model.init_head)
     working = _placed(with_table.cast(model.dtype), mesh, settings.gather_weights_once)
     gradients = trees.selected(_placed(with_table.shapes, mesh), trainee.trained_in_head)
-    apply: Apply = lambda weights, x: (model.logits(weights[0], x), {})
+    apply: Apply = lambda weights, x: (model.logits(weights[0], x), [{}])
     return Unit(HEAD, (bank,), (working,), (gradients,), apply, True, model.objective.names)
 
 
@@ -126,10 +130,14 @@ def whole_pipeline(trainee: Trainee, layout: Layout, settings: Pipelining, mesh:
     def by_pass(weight: jax.Array) -> jax.Array:
         return weight.reshape(stages, passes, -1, *weight.shape[1:]).swapaxes(0, 1)
 
+    def by_layer(sown: jax.Array) -> jax.Array:
+        return sown.swapaxes(0, 1).reshape(-1, *sown.shape[3:])
+
     def apply(weights: Weights, x: jax.Array, batch: Batch, call: Call) -> Result:
         by_bank = iter(jax.tree.map(by_pass, weights))
         by_run = tuple(tuple(next(by_bank) for _ in run.places) for run in runs)
-        return stack.run(body, by_run, sharding.constrain(x, "batch", None, None), call)
+        y, sown = stack.run(body, by_run, sharding.constrain(x, "batch", None, None), call)
+        return y, jax.tree.map(by_layer, [kept for of_a_run in sown for kept in of_a_run])
 
     # Stored stage by stage, so that sharding the leading axis puts each layer on its own stage.
     by_stage = sorted(layout.chunks, key=lambda chunk: chunk.stage)
@@ -151,7 +159,9 @@ def _bank(trainee: Trainee, order: Sequence[int], stage: int, mesh: Mesh) -> Ban
         return jax.vmap(lambda index: kind.block.init(key, index))(jnp.array(order))
 
     stored = _stacked(_placed(kind.block.shapes, mesh), len(order))
-    return Bank(_name(order), stage, mesh, stored, kind.assignment, init, tuple(order))
+    return Bank(
+        _name(order), stage, mesh, stored, kind.assignment, init, tuple(order), kind.block.routers
+    )
 
 
 def _of_banks(
@@ -204,11 +214,10 @@ def _layer_gradients(weights: Weights, mesh: Mesh) -> Shapes:
 
 def _placed(weights: Weights, mesh: Mesh, gathered: bool = False) -> Shapes:
     """The shapes of `weights` on `mesh`."""
-    sizes = {**mesh.shape, "data": 1} if gathered else mesh.shape
 
     def place(weight: Any) -> jax.ShapeDtypeStruct:
         value = weight.value if isinstance(weight, nn.Partitioned) else weight
-        where = NamedSharding(mesh, sharding.weight_spec(weight, sizes))
+        where = NamedSharding(mesh, sharding.weight_spec(weight, mesh.shape, gathered))
         return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=where)
 
     return jax.tree.map(place, weights, is_leaf=lambda w: isinstance(w, nn.Partitioned))

@@ -95,7 +95,7 @@ def test_muon_gin_gives_muon_the_layers_matrices_and_nothing_else(model_file):
     model, optimizer = experiment.model, experiment.optimizer
     assert model.model_dims == config.load([model_file]).experiment.model.model_dims
     for owner, weights in owners(model).items():
-        for group, names in optimizer.assignment(owner, weights).members:
+        for group, names, _ in optimizer.assignment(owner, weights).members:
             for name in names:
                 is_muons = owner.startswith("layers/") and trees.by_name(weights)[name].ndim == 2
                 assert optimizer.rule(group).description.name == ("muon" if is_muons else "adamw")

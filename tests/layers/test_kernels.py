@@ -26,7 +26,7 @@ run = jax.jit(value_and_gradients, static_argnums=0)
 
 
 def on_cpu(*shape):
-    grid = np.array(jax.devices()[: np.prod(shape)]).reshape(shape)
+    grid = np.array(jax.devices()[: np.prod(shape)]).reshape(*shape[:3], 1, shape[3])
     return jax.set_mesh(mesh.mesh_of(grid))
 
 

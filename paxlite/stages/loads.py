@@ -1,0 +1,81 @@
+"""How often a step's whole batch has chosen each expert, and what follows from that.
+
+The counts are among a unit's sums, one `[layers, experts]` array for each router of each bank. So
+they add up over microbatches and devices as the rest do, and no layout changes them.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paxlite import trees
+from paxlite.layers.contract import Sums
+from paxlite.layers.experts.router import bias_name
+from paxlite.layers.sown import LOADS, Sown
+from paxlite.layers.stack import Weights
+from paxlite.stages.units import Bank
+
+
+class Fullest(NamedTuple):
+    """The most tokens that an expert has been chosen by."""
+
+    load: jax.Array  # Over the mean for its router.
+    collapse: jax.Array  # From 0 at that mean, to 1 if they are all the tokens.
+
+
+def shapes(banks: Sequence[Bank]) -> dict[str, tuple[int, ...]]:
+    """Of one replica's counts, by their names among the sums."""
+    return {
+        _name(bank, name): (len(bank.layers), router.num_experts)
+        for bank in banks
+        for name, router in bank.routers.items()
+    }
+
+
+def counted(banks: Sequence[Bank], sown: Sequence[Sown]) -> Sums:
+    """From what each bank's layers have kept for some rows."""
+    return {
+        _name(bank, name): kept[LOADS][name].sum(axis=1)
+        for bank, kept in zip(banks, sown, strict=True)
+        for name in bank.routers
+    }
+
+
+def fullest(banks: Sequence[Bank], sums: Sequence[Sums]) -> Fullest:
+    """Among all these layers."""
+    over_mean, of_the_way = [jnp.float32(0)], [jnp.float32(0)]
+    for bank in banks:
+        for name, router in bank.routers.items():
+            counts_LE = _of_the_batch(sums, bank, name)
+            load = (counts_LE.max(axis=1) / jnp.maximum(counts_LE.mean(axis=1), 1e-9)).max()
+            over_mean.append(load)
+            if (highest := router.num_experts / router.experts_per_token) > 1:
+                of_the_way.append((load - 1) / (highest - 1))
+    return Fullest(jnp.stack(over_mean).max(), jnp.stack(of_the_way).max())
+
+
+def with_biases_moved(
+    bank: Bank, weights: Weights, sums: Sequence[Sums], is_taken: jax.Array
+) -> Weights:
+    """Each router's bias goes a step up for an expert below the mean, and down for one above."""
+    old, moved = trees.by_name(weights), {}
+    for name, router in bank.routers.items():
+        if (bias := bias_name(name)) in bank.assignment.biases:
+            counts_LE = _of_the_batch(sums, bank, name)
+            direction_LE = jnp.sign(
+                counts_LE.sum(axis=1, keepdims=True) - counts_LE * router.num_experts
+            )
+            moved[bias] = old[bias] + jnp.where(is_taken, router.bias_rate or 0, 0) * direction_LE
+    return trees.replaced(weights, moved)
+
+
+def _of_the_batch(sums: Sequence[Sums], bank: Bank, router: str) -> jax.Array:
+    """From the sums of a stage's units, which have a replica axis."""
+    name = _name(bank, router)
+    return next(own[name] for own in sums if name in own).sum(axis=0)
+
+
+def _name(bank: Bank, router: str) -> str:
+    return f"{LOADS}/{bank.name}/{router}"
