@@ -3,9 +3,9 @@
     python benchmarks/speed.py [--rounds=3] [--steps=7] [ENTRY ...] [-- PAXLITE_FLAG ...]
 
 An entry is a schedule, `one_stage`, `jax`, or `torch:5,3` with a layer split: two counts for 1F1B,
-and four for ZB-V. Flags change the model for all of them. Each process is pinned to a core of its
-own, with the same allocator setting, and compiles from nothing. The entries take turns, so that a
-machine that slows down slows them all.
+and four for ZB-V. Flags, such as `--gin_file=bench_moe.gin`, change the model for all of them. Each
+process is pinned to a core of its own, with the same allocator setting, and compiles from nothing.
+The entries take turns, so that a machine that slows down slows them all.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from typing import NamedTuple
 from paxlite import config
 from paxlite.cli import flags
 from paxlite.hardware import transfers
+from paxlite.layers import Experts
 
 ENTRIES = ["zbv", "zero_bubble", "interleaved", "1f1b", "gpipe", "spmd", "one_stage", "jax"]
 ENTRIES += ["torch:5,3", "torch:3,2,3,0"]
@@ -42,6 +43,8 @@ def commands(entry: str, folder: str, steps: int, given: list[str]) -> list[list
     if name in ("jax", "torch"):
         settings = workload(*given) | {"folder": folder, "steps": steps}
         if name == "jax":
+            if settings["experts"]:
+                sys.exit("The entry `jax` has no experts. Name the entries to run, without it.")
             return [[str(PEERS / "plain_jax.py"), json.dumps(settings)]]
         settings["split"] = json.loads(f"[{split}]")
         ranks = (json.dumps(settings | {"rank": rank}) for rank in (0, 1))
@@ -63,12 +66,16 @@ def workload(*given: str) -> dict[str, object]:
     _, parsed, _ = flags.parse(["--gin_file=bench.gin", *given])
     experiment = config.load(parsed.gin_file, parsed.gin_bindings).experiment
     model = experiment.model
+    layer = model.block.feed_forward
+    has_experts = isinstance(layer, Experts)
     return {
         "layers": model.num_layers,
         "width": model.model_dims,
-        "hidden": model.block.feed_forward.hidden_dims,
+        "hidden": layer.expert_width if has_experts else layer.hidden_dims,
+        "experts": layer.num_experts if has_experts else None,
+        "choices": layer.experts_per_token if has_experts else None,
         "heads": model.block.attention.num_heads,
-        "llama": model.block.feed_forward.gated,
+        "llama": (layer.expert if has_experts else layer).gated,
         "vocab": model.vocab_size,
         "length": model.max_seq_len,
         "rows": experiment.data.batch_size,

@@ -1,6 +1,7 @@
 """One rank of the benchmark's model in `torch.distributed.pipelining`. `speed.py` starts it.
 
-Embeddings are untied, which spares PyTorch the exchange that paxlite makes for a tied table.
+Embeddings are untied, which spares PyTorch the exchange that paxlite makes for a tied table. Its
+experts have no balance loss, and count no loads.
 """
 
 import itertools
@@ -31,15 +32,50 @@ def rotate(x: Tensor) -> Tensor:
     return torch.cat([first * COS - second * SIN, second * COS + first * SIN], dim=-1)
 
 
+class FeedForward(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.up = nn.Linear(WIDTH, settings.hidden, bias=False)
+        self.gate = nn.Linear(WIDTH, settings.hidden, bias=False) if settings.llama else None
+        self.down = nn.Linear(settings.hidden, WIDTH, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.gate:
+            return self.down(functional.silu(self.gate(x)) * self.up(x))
+        return self.down(functional.gelu(self.up(x)))
+
+
+class Experts(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        matrices = lambda *shape: nn.Parameter(0.02 * torch.randn(settings.experts, *shape))
+        self.router = nn.Linear(WIDTH, settings.experts, bias=False)
+        self.up, self.down = matrices(WIDTH, settings.hidden), matrices(settings.hidden, WIDTH)
+        self.gate = matrices(WIDTH, settings.hidden) if settings.llama else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, 1)
+        weights, experts = self.router(tokens).softmax(-1).topk(settings.choices)
+        weights, order = weights / weights.sum(-1, keepdim=True), experts.flatten().argsort()
+        ends = experts.flatten().bincount(minlength=settings.experts).cumsum(0, dtype=torch.int32)
+        token_of_row = order // settings.choices
+        rows = tokens.index_select(0, token_of_row)
+        hidden = torch._grouped_mm(rows, self.up, ends)
+        if self.gate is None:
+            hidden = functional.gelu(hidden)
+        else:
+            hidden = functional.silu(torch._grouped_mm(rows, self.gate, ends)) * hidden
+        results = torch._grouped_mm(hidden, self.down, ends) * weights.flatten()[order, None]
+        return torch.zeros_like(tokens).index_add_(0, token_of_row, results).view(x.shape)
+
+
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.attention_norm, self.feed_forward_norm = Norm(WIDTH), Norm(WIDTH)
         self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
         self.out = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.up = nn.Linear(WIDTH, settings.hidden, bias=False)
-        self.gate = nn.Linear(WIDTH, settings.hidden, bias=False) if settings.llama else None
-        self.down = nn.Linear(settings.hidden, WIDTH, bias=False)
+        self.feed_forward = Experts() if settings.experts else FeedForward()
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).view(len(x), LENGTH, 3, HEADS, -1)
@@ -48,10 +84,7 @@ class Block(nn.Module):
             q, k = rotate(q), rotate(k)
         context = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(context.transpose(1, 2).reshape(x.shape))
-        y = self.feed_forward_norm(x)
-        if self.gate:
-            return x + self.down(functional.silu(self.gate(y)) * self.up(y))
-        return x + self.down(functional.gelu(self.up(y)))
+        return x + self.feed_forward(self.feed_forward_norm(x))
 
 
 class Embedding(nn.Module):
