@@ -22,7 +22,7 @@ IDS = (np.arange(T) < np.array([T, 0, 7, 1])[:, None]).astype(np.int32)  # One r
 
 PLAIN = FeedForward(F, init_std=0.5)
 GATED = FeedForward(F, jax.nn.silu, gated=True, init_std=0.5)
-layer = functools.partial(Experts, balance_loss=0.1, kernel=TileLoop(4))
+layer = functools.partial(Experts, balance_loss=0.1, kernel=TileLoop((4,)))
 LIKE_MIXTRAL = layer(GATED, 4, 2)
 LIKE_DEEPSEEK = layer(
     *(GATED, 12, 3),
@@ -189,7 +189,7 @@ def test_it_runs_in_a_pipeline_as_in_a_repeat():
 
 @pytest.mark.parametrize("rows", [3, 50])
 def test_the_tile_loop_takes_any_sizes(rows):
-    random, kernel = np.random.default_rng(0), TileLoop(8)
+    random, kernel = np.random.default_rng(0), TileLoop((2, 5, 8))
     x, dy, w = (
         random.standard_normal(shape, np.float32) for shape in [(rows, D), (rows, F), (5, D, F)]
     )
