@@ -109,8 +109,8 @@ def _parts(model):
         """With what it sows."""
         call = ModelCall.of(batch, key=key).skip(index)
         rngs = {name: jax.random.fold_in(key, index) for name, key in call.rngs.items()}
-        given = call.keywords(block.module) | {"rngs": rngs, "mutable": ["losses", "metrics"]}
-        return block.module.apply({"params": weights}, x, **given)
+        given = call.keywords(block.module) | {"mutable": ["losses", "metrics", "loads"]}
+        return block.module.apply({"params": weights}, x, rngs=rngs, **given)
 
     return types.SimpleNamespace(
         init_ends=jax.jit(init_ends),
@@ -181,6 +181,8 @@ def minimised(model, weights, batch, key=None):
     if model.z_loss:
         squares = jax.nn.logsumexp(every, axis=-1) ** 2
         figures["losses/z"] = model.z_loss * squares.mean(where=batch.counted)
+    if counts := [by_row.sum(axis=0) for by_row in sown.pop("loads/counts", [])]:
+        figures["metrics/max_load"] = jax.numpy.array([c.max() / c.mean() for c in counts]).max()
     for name, values in sown.items():
         total = sum((value * is_real).sum() / is_real.sum() for value in values)
         figures[name] = total / len(values) if name.startswith("metrics/") else total

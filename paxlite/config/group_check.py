@@ -9,26 +9,31 @@ from paxlite.errors import InputError
 from paxlite.layers.embedding import TABLE
 from paxlite.layers.stack import Weights
 from paxlite.optimizer import groups, weight_decay
-from paxlite.optimizer.groups import Group
+from paxlite.optimizer.groups import ExpertWeights, Group
 from paxlite.optimizer.rule import Optimizer
 
 _FROZEN, _GROUPS = "FROZEN", "PARAMETER_GROUPS"
 _TABLE, _HEADS_TABLE = f"embedding/{TABLE}", f"head/{TABLE}"
 
 
-def check(optimizer: Optimizer, owners: Mapping[str, Weights]) -> None:
+def check(
+    optimizer: Optimizer, owners: Mapping[str, Weights], special: Mapping[str, ExpertWeights]
+) -> None:
     frozen = optimizer.frozen_expressions
     if not frozen and not optimizer.groups:
         return
     is_decayed: dict[str, bool] = {}  # For every weight, by its path.
+    biases: set[str] = set()  # Routers', which no optimizer is given.
     for owner, weights in owners.items():
         decayed = trees.by_name(weight_decay.is_decayed(weights))
-        is_decayed |= {path: decayed[name] for name, path in groups.paths(owner, weights).items()}
+        paths = groups.paths(owner, weights)
+        is_decayed |= {path: decayed[name] for name, path in paths.items()}
+        biases |= {paths[name] for name in special[owner].biases}
 
     taken: dict[str, str] = {}  # By a weight's path, what has matched it first.
     for expression in frozen:
         taken |= dict.fromkeys(_matches(_FROZEN, expression, is_decayed), _FROZEN)
-    if len(taken) == len(is_decayed):
+    if taken.keys() | biases == is_decayed.keys():
         raise InputError(
             f"FROZEN is {list(frozen)}, which matches every weight, so nothing would be trained. "
             "Leave some out.",
@@ -36,6 +41,13 @@ def check(optimizer: Optimizer, owners: Mapping[str, Weights]) -> None:
         )
     for group in optimizer.groups:
         matches = _matches(_GROUPS, group.expression, is_decayed)
+        matches = [path for path in matches if path not in biases]
+        if not matches:
+            raise InputError(
+                f"the group {group.expression!r} of PARAMETER_GROUPS matches only routers' biases, "
+                "which no optimizer is given. Remove it: ROUTER_BIAS_RATE says how they move.",
+                _GROUPS,
+            )
         own = [path for path in matches if path not in taken]
         if not own:
             raise _shadowed(group, [taken[path] for path in matches])

@@ -68,7 +68,7 @@ def check(
     doing = "calling LR_SCHEDULE with a traced step (if it makes a schedule, add () to it)"
     with blamed_on_input(doing, "LR_SCHEDULE"):
         jax.eval_shape(lambda: jnp.float32(optimizer.schedule(jnp.int32(0))).reshape(()))
-    group_check.check(optimizer, owners)
+    group_check.check(optimizer, owners, special)
 
     trials: dict[str, list[_Trial]] = {}  # By what a message calls their optimizer.
     for owner, group, weights in _distinct_uses(optimizer, owners, special):
