@@ -48,7 +48,7 @@ def nestings(topology, devices):
 
 def attention(topology, devices):
     """Scanned layers so narrow that a byte for each query and key would be most of the scratch."""
-    alone = mesh.mesh_of(np.array(devices[:1]).reshape(1, 1, 1, 1))
+    alone = mesh.mesh_of(np.array(devices[:1]).reshape(mesh.Shape()))
     where = jax.NamedSharding(alone, jax.P())
     placed = lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=where)
 

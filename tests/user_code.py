@@ -10,6 +10,7 @@ import optax
 
 from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.layers.dropout import RowDropout
+from paxlite.layers.experts.tile_loop import TileLoop
 
 
 class Mixer(nn.Module):
@@ -103,6 +104,11 @@ def ignores_segments(q, k, v, segment_ids, window):
 def plain_kernel(q, k, v, segment_ids, window):
     same = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
     return jax.nn.dot_product_attention(q, k, v, mask=same, is_causal=True)
+
+
+class ForgetsAnExpert(TileLoop):
+    def weight_gradient(self, x, dy, sizes):
+        return super().weight_gradient(x, dy, sizes).at[-1].set(0)
 
 
 class RowMixer(nn.Module):

@@ -23,6 +23,7 @@ from paxlite.errors import InputError, blamed_on_input, suggestion
 from paxlite.experiment import Checkpointing, Experiment, Training
 from paxlite.hardware.mesh import MeshSpec
 from paxlite.layers.blockwise import BlockwiseAttention
+from paxlite.layers.experts.kernels import MosaicGpuExperts, PlatformExperts, RaggedDot, TileLoop
 from paxlite.layers.kernels import (
     CudnnAttention,
     MosaicGpuAttention,
@@ -43,6 +44,7 @@ _OURS: tuple[Any, ...] = (
     *(Experiment, LanguageModel, Pipelining, MeshSpec, Data, Optimizer, Training, Checkpointing),
     *(getattr(layers, name) for name in layers.__all__),
     *(BlockwiseAttention, CudnnAttention, MosaicGpuAttention, PlatformAttention, SplashAttention),
+    *(MosaicGpuExperts, PlatformExperts, RaggedDot, TileLoop),
     *(LinearScaling, OffsetRMSNorm, YarnScaling),
     *(LearnedPositions, PolicySpec, RandomTokens, RotaryScaling, WarmupCosine),
     *(WarmupStableDecay, PraxisCosine, praxis_adam, folder_split, python_library, WandbLogger),

@@ -1,4 +1,4 @@
-"""Checks the devices' parts one at a time: links, collectives, the kernel, and host memory."""
+"""Checks the devices' parts one at a time: links, collectives, the kernels, and host memory."""
 
 import functools
 from typing import Any
@@ -10,15 +10,19 @@ from jax.sharding import PartitionSpec
 
 from paxlite.errors import RunError
 from paxlite.hardware.mesh import AXES
-from paxlite.jobs import attention_check
+from paxlite.jobs import attention_check, experts_check
 from paxlite.jobs.job import Job
+from paxlite.jobs.kernel_check import Check, Outcome
 from paxlite.layers import remat
 from paxlite.layers.blockwise import BlockwiseAttention
+from paxlite.layers.experts.grouped import GroupedKernel
+from paxlite.layers.experts.kernels import TileLoop
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages import links
 from paxlite.stages.runtime import Program, Role
 
 _PLAIN_LENGTH = 384  # Three of the blockwise kernel's tiles. The plain formula is quadratic.
+_PLAIN_WIDTH = 128  # Of the experts. The plain formula gives every row to every one.
 
 
 def transfers(job: Job) -> str:
@@ -60,23 +64,54 @@ def collectives(job: Job) -> str:
 
 def attention(job: Job) -> str:
     lines = []
-    for problem, choice, faults, is_sound in attention_check.settle(job):
-        short = problem._replace(length=min(problem.length, _PLAIN_LENGTH))
+    for outcome in attention_check.CHECK.settle(job):
+        short = outcome.problem._replace(length=min(outcome.problem.length, _PLAIN_LENGTH))
         if fault := attention_check.fault_of(job, BlockwiseAttention(), _plain_formula, short):
             raise RunError(f"the blockwise kernel {fault}. Try other devices, and report this.")
-        if faults and is_sound:
-            raise RunError(
-                f"{'; '.join(faults)}. A run would go on with {choice.name}, which is slower. "
-                'For the faster one, see that the driver suits what pip install ".[cuda]" brings.'
-            )
-        if faults:
-            raise RunError(
-                f"{'; '.join(faults)}. A run would use it all the same, since the config names "
-                "it. Mend it, or set ATTENTION_KERNEL = @PlatformAttention()."
-            )
         rows = "packed rows" if job.experiment.data.packed else "rows"
-        lines.append(f"{choice} agrees with the plain formula on {rows}, forward and backward.")
+        lines.append(_verdict(attention_check.CHECK, outcome, rows))
     return "\n".join(lines) or "The block has no Attention layer."
+
+
+def experts(job: Job) -> str:
+    lines = []
+    for outcome in experts_check.CHECK.settle(job):
+        narrow = outcome.problem._replace(model_dims=_PLAIN_WIDTH, hidden_dims=_PLAIN_WIDTH // 2)
+        if fault := experts_check.fault_of(job, TileLoop(), _EveryExpert(), narrow):
+            raise RunError(f"the tile_loop kernel {fault}. Try other devices, and report this.")
+        lines.append(_verdict(experts_check.CHECK, outcome, "empty, uneven and full experts"))
+    return "\n".join(lines)
+
+
+def _verdict(check: Check, outcome: Outcome, inputs: str) -> str:
+    faults, choice = "; ".join(outcome.faults), outcome.choice
+    if faults and outcome.is_sound:
+        raise RunError(
+            f"{faults}. A run would go on with {choice.name}, which is slower. "
+            'For the faster one, see that the driver suits what pip install ".[cuda]" brings.'
+        )
+    if faults:
+        raise RunError(
+            f"{faults}. A run would use it all the same, since the config names it. Mend it, or "
+            f"set {check.setting} = {check.default}."
+        )
+    return f"{choice} agrees with the plain formula on {inputs}, forward and backward."
+
+
+class _EveryExpert(GroupedKernel):
+    """The grouped product's plain formula."""
+
+    def multiply(
+        self, x_RI: jax.Array, w: jax.Array, sizes_E: jax.Array, transposed: bool
+    ) -> jax.Array:
+        return jnp.einsum("eri,eio->ro", self._own(x_RI, sizes_E), w.mT if transposed else w)
+
+    def weight_gradient(self, x_RI: jax.Array, dy_RO: jax.Array, sizes_E: jax.Array) -> jax.Array:
+        return jnp.einsum("eri,ro->eio", self._own(x_RI, sizes_E), dy_RO)
+
+    def _own(self, x_RI: jax.Array, sizes_E: jax.Array) -> jax.Array:
+        expert_R = (sizes_E.cumsum()[:, None] <= jnp.arange(len(x_RI))).sum(axis=0)
+        return jax.nn.one_hot(expert_R, len(sizes_E), axis=0)[..., None] * x_RI
 
 
 def _plain_formula(

@@ -14,6 +14,7 @@ from paxlite.doctor.speeds import Speeds
 from paxlite.errors import InputError, RunError, StuckError, gist
 from paxlite.experiment import Training
 from paxlite.hardware import cluster, deadline
+from paxlite.jobs import experts_check
 from paxlite.jobs.job import Job
 from paxlite.planner.measurements import Measurements
 
@@ -48,6 +49,8 @@ class Examination:
         self._check("transfers", lambda: devices.transfers(small.job))
         self._check("collectives", lambda: devices.collectives(small.job))
         self._check("attention", lambda: devices.attention(job))
+        if experts_check.CHECK.asked(job):
+            self._check("experts", lambda: devices.experts(job))
         self._check("offload", lambda: devices.offload(job))
         self._check("checkpoint", small.checkpoint)
         self._check("pipeline", small.pipeline)

@@ -26,11 +26,15 @@ from paxlite.experiment import Checkpointing
 from paxlite.hardware import cluster
 from paxlite.hardware.compiler_options import for_platform
 from paxlite.hardware.mesh import Shape
-from paxlite.jobs import checkpoint_bench
+from paxlite.jobs import attention_check, checkpoint_bench, experts_check
 from paxlite.jobs.job import Job
-from paxlite.layers import Attention, DecoderBlock, FeedForward, Rotary, kernels
+from paxlite.jobs.kernel_check import Check
+from paxlite.layers import Attention, DecoderBlock, Experts, FeedForward, Rotary, kernels
 from paxlite.layers.blockwise import BlockwiseAttention
+from paxlite.layers.choosing import AcceleratorKernel
 from paxlite.layers.embedding import TABLE
+from paxlite.layers.experts.grouped import GroupedKernel
+from paxlite.layers.experts.kernels import TileLoop
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.stack import Weights
 from paxlite.stages.train_step import BankState, weights_of
@@ -44,11 +48,14 @@ class SmallRun:
 
     @functools.cached_property
     def job(self) -> Job:
-        """Its attention is blockwise, until the run's own kernel has been checked."""
-        return self._with(BlockwiseAttention())
+        """Its kernels are the portable ones, until the run's own have been checked."""
+        return self._with(BlockwiseAttention(), TileLoop())
 
     def pipeline(self) -> str:
-        job = self._with(self._checked_kernel())
+        job = self._with(
+            self._checked_kernel(attention_check.CHECK) or BlockwiseAttention(),
+            self._checked_kernel(experts_check.CHECK) or TileLoop(),
+        )
         model, step = job.experiment.model, job.train_step
         batch = Batch.random(job.batch_size, model.max_seq_len, model.vocab_size, documents=2)
         cluster.together(lambda: step.compile(job.batch_size, with_init=True))
@@ -124,24 +131,26 @@ class SmallRun:
             )
         return f" {figures}"
 
-    def _checked_kernel(self) -> kernels.Kernel:
-        """The fused kernel that the run would use, if there is one."""
-        for kernel, problem in self._real.experiment.model.attention:
-            choice = kernels.choose(kernel, problem, self._real.abstract_device)
-            if isinstance(choice.kernel, kernels.FusedKernel):
+    def _checked_kernel(self, check: Check) -> Any:
+        """The accelerator's kernel that the run would use, if there is one."""
+        for kernel, problem in check.asked(self._real):
+            choice = check.choose(kernel, problem, self._real.abstract_device)
+            if isinstance(choice.kernel, AcceleratorKernel):
                 return choice.kernel
-        return BlockwiseAttention()
+        return None
 
-    def _with(self, kernel: kernels.Kernel) -> Job:
+    def _with(self, kernel: kernels.Kernel, grouped_kernel: GroupedKernel) -> Job:
         """The run's job, with one tiny layer in each chunk and one row on each device."""
         real, mesh = self._real.experiment, Shape(*self._real.grid.shape)
         stages, replicas, data, ways = mesh.stage, mesh.replica, mesh.batch_ways, mesh.model
-        length, width = (16, 8) if self._real.local_device.platform == "cpu" else (256, 128)
+        is_cpu = self._real.local_device.platform == "cpu"
+        length, width, side = (16, 8, 32) if is_cpu else (256, 128, 128)
+        feed_forward = self._like_the_runs(FeedForward(side * ways, init_std=0.1), grouped_kernel)
         attention = Attention(2 * ways, ways, width, init_std=0.1, rotary=Rotary(), kernel=kernel)
         model = LanguageModel(
-            block=DecoderBlock(nn.RMSNorm(), attention, FeedForward(32 * ways, init_std=0.1)),
+            block=DecoderBlock(nn.RMSNorm(), attention, feed_forward),
             num_layers=len(real.pipelining.route),
-            model_dims=math.lcm(32, data),
+            model_dims=math.lcm(side, data),
             vocab_size=64 * ways,
             max_seq_len=length,
             norm=nn.RMSNorm(),
@@ -156,6 +165,16 @@ class SmallRun:
             real.pipelining, num_microbatches=microbatches, layer_split=(1,) * model.num_layers
         )
         return self._real.resized(model, pipelining, rows=microbatches * replicas * data)
+
+    def _like_the_runs(self, dense: FeedForward, kernel: GroupedKernel) -> nn.Module:
+        """Experts, if the run has any. A token takes all, so rounding cannot change its choice."""
+        for part, _ in self._real.experiment.model.parts:
+            if isinstance(part, Experts):
+                count = max(2, Shape(*self._real.grid.shape).expert)
+                # With a capacity, tokens travel in another way. This one drops none.
+                capacity = None if part.capacity is None else 1.0
+                return Experts(dense, count, count, capacity=capacity, kernel=kernel)
+        return dense
 
 
 def _plain_loss_and_gradients(

@@ -1,16 +1,15 @@
-"""Which attention kernel runs: the target platform's first that can take the problem."""
+"""Attention's kernels, and the default one, which is the target platform's."""
 
 import dataclasses
-import functools
-import logging
-from typing import NamedTuple
 
 import jax
 from jax.sharding import AbstractDevice
 
+from paxlite.layers import choosing
 from paxlite.layers.blockwise import BlockwiseAttention
+from paxlite.layers.choosing import ByPlatform, Choice, Portable, target
 from paxlite.layers.fused.cudnn import CudnnAttention
-from paxlite.layers.fused.kernel import FusedKernel, Kernel, Problem, name_of, target, with_cap
+from paxlite.layers.fused.kernel import FusedKernel, Kernel, Problem, with_cap
 from paxlite.layers.fused.mosaic_gpu import MosaicGpuAttention
 from paxlite.layers.fused.splash import SplashAttention
 
@@ -25,18 +24,14 @@ __all__ = [
     "SplashAttention",
     "choose",
     "is_ours",
-    "rule_out",
     "with_cap",
 ]
 
-logger = logging.getLogger(__name__)
-
-# By a kernel's name and the problem: why it is not to run on this machine's devices.
-_ruled_out: dict[tuple[str, Problem], str] = {}
+_PORTABLE = Portable(BlockwiseAttention, "Attention falls back to the blockwise kernel.")
 
 
 @dataclasses.dataclass(frozen=True)
-class PlatformAttention:
+class PlatformAttention(ByPlatform):
     """The kernel for the target platform. It passes over a fused one that has failed its check."""
 
     tpu: Kernel = SplashAttention()
@@ -60,45 +55,11 @@ class PlatformAttention:
         return with_cap(kernel, soft_cap)(q, k, v, segment_ids, window)
 
 
-class Choice(NamedTuple):
-    kernel: Kernel
-    passed_over: tuple[str, ...]  # Why each kernel before it does not run.
-    is_default: bool  # Whether `PlatformAttention` chose, and so would choose another.
-
-    @property
-    def name(self) -> str:
-        if isinstance(self.kernel, FusedKernel | BlockwiseAttention):
-            return self.kernel.name
-        return name_of(self.kernel)
-
-    @property
-    def can_move_on(self) -> bool:
-        return self.is_default and isinstance(self.kernel, FusedKernel)
-
-    def warn_if_slow(self) -> None:
-        if self.passed_over and isinstance(self.kernel, BlockwiseAttention):
-            _warn_once("; ".join(self.passed_over))
-
-    def __str__(self) -> str:
-        return self.name + (f" ({'; '.join(self.passed_over)})" if self.passed_over else "")
-
-
 def choose(kernel: Kernel, problem: Problem, device: AbstractDevice) -> Choice:
     """The kernel that does the work when `kernel` is called."""
-    passed_over, is_default = [], False
-    while isinstance(kernel, PlatformAttention | FusedKernel):
-        if isinstance(kernel, PlatformAttention):
-            kernel = {"tpu": kernel.tpu, "gpu": kernel.gpu}.get(device.platform, kernel.other)
-            is_default = True
-            continue
-        failure = _ruled_out.get((kernel.name, problem)) if is_default else None
-        reason = kernel.obstacle(problem, device) or failure
-        if not reason:
-            break
-        passed_over.append(f"{kernel.name} {reason}")
-        kernel = kernel.fallback
-    with_cap(kernel, problem.soft_cap)  # Refuses one of the user's own that cannot take it.
-    return Choice(kernel, tuple(passed_over), is_default)
+    choice = choosing.choose(kernel, problem, device, _PORTABLE)
+    with_cap(choice.kernel, problem.soft_cap)  # Refuses one of the user's own that cannot take it.
+    return choice
 
 
 def is_ours(kernel: Kernel) -> bool:
@@ -109,17 +70,3 @@ def is_ours(kernel: Kernel) -> bool:
         is_stock = type(kernel) in (CudnnAttention, MosaicGpuAttention, SplashAttention)
         return is_stock and is_ours(kernel.fallback)
     return type(kernel) is BlockwiseAttention
-
-
-def rule_out(name: str, problem: Problem, reason: str) -> None:
-    """Has `PlatformAttention` pass over the kernel of this name, in all that is traced from now."""
-    _ruled_out[name, problem] = reason
-
-
-@functools.cache
-def _warn_once(reasons: str) -> None:
-    logger.warning(
-        "Attention falls back to the blockwise kernel. That is a loop of small tiles, which on an "
-        "accelerator can take most of a step. To get a fused one: %s.",
-        reasons,
-    )

@@ -13,6 +13,8 @@ import numpy as np
 from paxlite.data.batch import Batch
 from paxlite.errors import Count, InputError, NonNegative, Positive, Size, SmallCount
 from paxlite.layers.embedding import TABLE, Embedding, Head
+from paxlite.layers.experts.kernels import Problem as ExpertsProblem
+from paxlite.layers.experts.layer import Experts
 from paxlite.layers.kernels import Kernel, Problem
 from paxlite.layers.loss import Objective
 from paxlite.layers.stack import Weights
@@ -170,8 +172,17 @@ class LanguageModel:
     @property
     def attention(self) -> list[tuple[Kernel, Problem]]:
         """Each distinct thing that an `Attention` module asks of its kernel."""
-        asked = [each for block in self.distinct_blocks for each in block.attention]
-        return [each for index, each in enumerate(asked) if each not in asked[:index]]
+        return _distinct([each for block in self.distinct_blocks for each in block.attention])
+
+    def grouped_products(self, model_ways: int) -> list[tuple[Any, ExpertsProblem]]:
+        """The same of `Experts`, where the mesh's `model` axis has that size."""
+        return _distinct(
+            [
+                (module.kernel, module.problem(shape[-1], self.dtype, model_ways))
+                for module, shape in self.parts
+                if isinstance(module, Experts)
+            ]
+        )
 
     def checkpoint_names(self, training: bool) -> frozenset[str]:
         """The names that a policy can go by in any of the blocks."""
@@ -181,3 +192,8 @@ class LanguageModel:
     def num_parameters(self) -> int:
         layers = [self.traced_at(index).shapes for index in range(self.num_layers)]
         return size_of([self.embedding_shapes, layers, self.head_shapes])
+
+
+def _distinct(items: list[Any]) -> list[Any]:
+    """By equality, since a kernel of the user's own may have no hash."""
+    return [each for index, each in enumerate(items) if each not in items[:index]]

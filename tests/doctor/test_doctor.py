@@ -10,6 +10,7 @@ import pytest
 from paxlite import config
 from paxlite.doctor import devices, software
 from paxlite.doctor.small_run import SmallRun
+from paxlite.doctor.speeds import Speeds
 from paxlite.errors import RunError
 from paxlite.jobs.job import Job
 from paxlite.stages import programs
@@ -20,6 +21,7 @@ from tests.checkpoints.test_resume import files
 
 CHECKS = ["versions", "processes", "transfers", "collectives", "attention", "offload"]
 CHECKS += ["checkpoint", "pipeline", "speeds"]
+EXPERTS = {"DecoderBlock.feed_forward": "@Experts()", "NUM_EXPERTS": 4, "EXPERTS_PER_TOKEN": 2}
 
 
 def job_of(folder=None, **macros):
@@ -62,6 +64,28 @@ def test_a_kernel_that_ignores_segments_fails_that_check_alone(paxlite):
     assert "ignores_segments is wrong" in out
     assert "ATTENTION_KERNEL" in out
     assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.unshared
+def test_with_experts_it_checks_their_kernel_and_their_axis(paxlite, monkeypatch):
+    monkeypatch.setattr(SmallRun, "checkpoint", lambda self: "These two take long.")
+    monkeypatch.setattr(Speeds, "measure", lambda self: "These two take long.")
+    macros = EXPERTS | {"Experts.kernel": "@ForgetsAnExpert()", "ICI_MESH_SHAPE": {"expert": 2}}
+    _, out, _ = paxlite("doctor", *plain.flags(**macros), "--gin_import=tests.user_code", "--json")
+    details = {check["name"]: check["detail"] for check in json.loads(out)["checks"]}
+    assert list(failures(out)) == ["experts"], out
+    assert "the matrices' gradient is off by" in details["experts"]
+    assert "Experts.kernel = @PlatformExperts()" in details["experts"]
+    assert "right over expert" in details["collectives"]
+
+
+@pytest.mark.slow
+def test_tokens_that_reach_the_wrong_experts_fail_the_step(monkeypatch):
+    job = job_of(EXPERT_CAPACITY=1.5, ICI_MESH_SHAPE={"expert": 2}, **EXPERTS)
+    monkeypatch.setattr(jax.lax, "all_to_all", lambda slots, *axes, tiled: slots)
+    with pytest.raises(RunError, match="off a plain model's"):
+        SmallRun(job).pipeline()
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -2,17 +2,20 @@
 
 import dataclasses
 import logging
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from paxlite.jobs import attention_check, preflight
-from paxlite.layers import kernels
+from paxlite.jobs import attention_check, kernel_check, preflight
+from paxlite.layers import choosing, kernels
 from paxlite.layers.blockwise import BlockwiseAttention
+from paxlite.layers.experts import ragged
+from paxlite.layers.experts.kernels import RaggedDot
 from paxlite.layers.kernels import CudnnAttention
 from tests import emulated_cudnn, plain, runs, user_code
-from tests.doctor.test_doctor import job_of
+from tests.doctor.test_doctor import EXPERTS, job_of
 
 FUSED = {"PlatformAttention.other": "@CudnnAttention()", "FPROP_DTYPE": "bfloat16"}
 
@@ -20,8 +23,8 @@ FUSED = {"PlatformAttention.other": "@CudnnAttention()", "FPROP_DTYPE": "bfloat1
 @pytest.fixture
 def log(caplog, monkeypatch):
     emulated_cudnn.install(monkeypatch)
-    monkeypatch.setattr(kernels, "_ruled_out", {})
-    kernels._warn_once.cache_clear()
+    monkeypatch.setattr(choosing, "_ruled_out", {})
+    choosing._warn_once.cache_clear()
     ours = logging.getLogger("paxlite")
     monkeypatch.setattr(ours, "handlers", [caplog.handler])
     monkeypatch.setattr(ours, "propagate", False)
@@ -76,8 +79,8 @@ def test_a_kernel_that_is_bound_by_name_gets_a_warning_and_runs(log, monkeypatch
 
 
 def test_a_fault_on_another_process_counts_here(log, monkeypatch):
-    monkeypatch.setattr(attention_check.cluster, "gather", lambda own: {1: own or "fails (there)"})
-    (outcome,) = attention_check.settle(job_of(**FUSED))
+    monkeypatch.setattr(kernel_check.cluster, "gather", lambda own: {1: own or "fails (there)"})
+    (outcome,) = attention_check.CHECK.settle(job_of(**FUSED))
     assert (outcome.choice.name, outcome.is_sound) == ("blockwise", True)
 
 
@@ -117,6 +120,41 @@ def test_a_kernel_that_drops_a_high_cap_is_found_out():
     fault = attention_check.fault_of(job, drops_the_cap, BlockwiseAttention(), problem)
     assert fault.startswith("is wrong: its result")
     assert fault.endswith("with a soft cap of 1")
+
+
+def job_with_ragged_dot(monkeypatch, **macros):
+    monkeypatch.setattr(RaggedDot, "obstacle", lambda self, problem, device: None)
+    return job_of(**EXPERTS, **{"PlatformExperts.other": "@RaggedDot()"}, **macros)
+
+
+def experts_kernel(job):
+    model, x = job.experiment.model, jnp.zeros((8, 8, 16), job.experiment.model.dtype)
+    with jax.set_mesh(job.executor.meshes[0]):
+        traced = jax.make_jaxpr(model.block.feed_forward.init_with_output)(jax.random.key(0), x)
+    (name,) = set(re.findall(r"kernel=(\w+)", str(traced)))
+    return name
+
+
+@pytest.mark.slow
+def test_the_experts_sound_kernel_is_named_and_runs(log, monkeypatch):
+    preflight.run(job := job_with_ragged_dot(monkeypatch, FPROP_DTYPE="bfloat16"))
+    assert log.messages[1:] == ["Experts' kernel: ragged_dot."]
+    assert experts_kernel(job) == "RaggedDot"
+
+
+@pytest.mark.slow
+def test_the_experts_move_on_from_a_kernel_that_reads_unused_rows(log, monkeypatch):
+    monkeypatch.setattr(ragged, "_used", lambda rows, sizes: rows)
+    monkeypatch.setattr(jax.lax, "ragged_dot_general", multiplies_unused_rows_by_zero)
+    preflight.run(job := job_with_ragged_dot(monkeypatch))
+    _, wrong, named, slow = log.messages
+    assert "kernel ragged_dot is wrong: the matrices' gradient is not finite" in wrong
+    assert named == "Experts' kernel: tile_loop (ragged_dot failed its check on these devices)."
+    assert ("can take most of a step" in slow, experts_kernel(job)) == (True, "TileLoop")
+
+
+def multiplies_unused_rows_by_zero(a, b, sizes, axes, sound=jax.lax.ragged_dot_general):
+    return sound(a, b, sizes, axes) + (0 if axes.rhs_group_dimensions else 0 * b[-1])
 
 
 @pytest.mark.slow

@@ -11,9 +11,9 @@ from jax.sharding import AbstractDevice
 from paxlite import CheckpointPolicy, jaxprs
 from paxlite.errors import InputError
 from paxlite.hardware import mesh
-from paxlite.layers import kernels, remat
+from paxlite.layers import choosing, kernels, remat
 from paxlite.layers.blockwise import BlockwiseAttention
-from paxlite.layers.fused import mosaic_gpu, stand_in
+from paxlite.layers.fused import mosaic_gpu, stand_in, tokamax_library
 from paxlite.layers.fused.kernel import first_keys
 from paxlite.layers.kernels import CudnnAttention, PlatformAttention, Problem, SplashAttention
 from tests import emulated_cudnn, plain, user_code
@@ -58,7 +58,7 @@ def on(device):
 def test_the_first_kernel_that_can_is_chosen(
     device, changes, has_tokamax, name, reason, monkeypatch
 ):
-    monkeypatch.setattr(mosaic_gpu, "_has_tokamax", lambda: has_tokamax)
+    monkeypatch.setattr(tokamax_library, "_is_installed", lambda: has_tokamax)
     choice = kernels.choose(PlatformAttention(), LLAMA._replace(**changes), device)
     assert (choice.name, bool(choice.passed_over)) == (name, bool(reason))
     assert reason in str(choice)
@@ -66,12 +66,12 @@ def test_the_first_kernel_that_can_is_chosen(
 
 @pytest.mark.parametrize("device", [TPU, H100], ids=["tpu", "gpu"])
 def test_falling_back_to_blockwise_warns_once(device, caplog, monkeypatch):
-    monkeypatch.setattr(kernels.logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(kernels.logger, "propagate", False)
-    kernels._warn_once.cache_clear()
+    monkeypatch.setattr(choosing.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(choosing.logger, "propagate", False)
+    choosing._warn_once.cache_clear()
     qkv, segment_ids = inputs(12)
     trace = lambda kernel: str(jax.make_jaxpr(lambda: kernel(*qkv, segment_ids, None))())
-    with on(device), caplog.at_level(logging.WARNING, kernels.logger.name):
+    with on(device), caplog.at_level(logging.WARNING, choosing.logger.name):
         traces = [trace(PlatformAttention()) for _ in range(2)]
         assert traces == [trace(BlockwiseAttention())] * 2
     (message,) = caplog.messages
@@ -187,7 +187,7 @@ def test_first_keys_say_what_a_mask_would(window):
     ids=["splash", "mosaic_gpu", "cudnn"],
 )
 def test_a_kernel_runs_once_and_offloads_its_result_alone(device, primitive, monkeypatch):
-    monkeypatch.setattr(mosaic_gpu, "_has_tokamax", lambda: True)
+    monkeypatch.setattr(tokamax_library, "_is_installed", lambda: True)
     qkv, segment_ids = inputs(256)
     qkv = [x.astype(jnp.bfloat16) for x in qkv]
     layer = lambda qkv, x: PlatformAttention()(x, *qkv[1:], segment_ids, None)

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from paxlite import CheckpointPolicy, config
-from paxlite.layers.fused import mosaic_gpu
+from paxlite.layers.fused import tokamax_library
 from paxlite.planner.request import Request
 from paxlite.stages.executor import Step
 from paxlite.stages.runtime import Program
@@ -137,7 +137,7 @@ def test_a_gpu_can_offload_only_as_much_as_xla_pins():
 def test_a_plan_names_its_kernel_and_promises_no_more_than_the_peers_have_measured(
     paxlite, monkeypatch, kind, dtype, kernel, most
 ):
-    monkeypatch.setattr(mosaic_gpu, "_has_tokamax", lambda: True)
+    monkeypatch.setattr(tokamax_library, "_is_installed", lambda: True)
     macros = {"NUM_LAYERS": 8, "BATCH_SIZE": 4, "DEVICE_KIND": repr(kind), "FPROP_DTYPE": dtype}
     given = [f"--gin.{name}={value}" for name, value in macros.items()]
     status, out, log = paxlite("plan", "--gin_file=llama3_8b.gin", *given, "--json")

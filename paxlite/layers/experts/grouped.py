@@ -4,8 +4,9 @@ It is a primitive, which becomes a kernel only as its program is compiled. So th
 split of a backward pass and the planner see one product, whatever the kernel is made of.
 """
 
+import abc
 import functools
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +19,20 @@ from paxlite.layers.derivatives import Arrays, with_backward
 from paxlite.layers.experts.ways import Ways, on_each_device
 
 
-class GroupedKernel(Protocol):
+class GroupedKernel(abc.ABC):
     """Works on one device. The first `sizes_E[0]` rows are the first expert's, and so on.
 
     An expert may have no rows. Rows past the last expert's count for nothing, and give zeros.
     Results have the operands' dtype, and are summed in float32.
     """
 
+    @abc.abstractmethod
     def multiply(
         self, x_RI: jax.Array, w: jax.Array, sizes_E: jax.Array, transposed: bool
     ) -> jax.Array:
         """`[R, O]`. `w` is `[E, I, O]`, or if `transposed`, `[E, O, I]`."""
 
+    @abc.abstractmethod
     def weight_gradient(self, x_RI: jax.Array, dy_RO: jax.Array, sizes_E: jax.Array) -> jax.Array:
         """`[E, I, O]`: for each expert, `x.T @ dy` over its own rows."""
 

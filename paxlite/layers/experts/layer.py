@@ -6,14 +6,15 @@ import math
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from paxlite.errors import InputError, Natural, NonNegative, Positive, Size, SmallCount
 from paxlite.hardware.sharding import constrain
-from paxlite.layers.experts import dispatch, grouped
+from paxlite.layers.experts import dispatch, grouped, kernels
 from paxlite.layers.experts.grouped import GroupedKernel
+from paxlite.layers.experts.kernels import PlatformExperts, Problem
 from paxlite.layers.experts.router import Router, Scoring
-from paxlite.layers.experts.tile_loop import TileLoop
 from paxlite.layers.experts.ways import Ways
 from paxlite.layers.feed_forward import FeedForward
 from paxlite.layers.linear import matrix_init
@@ -53,13 +54,19 @@ class Experts(nn.Module):
     capacity: Positive | None = None
     balance_loss: NonNegative = 0.0
     bias_rate: NonNegative | None = None
-    kernel: GroupedKernel = TileLoop()
+    kernel: GroupedKernel | PlatformExperts = PlatformExperts()
 
     not_the_model = ("capacity", "balance_loss", "bias_rate", "kernel")
 
     @property
     def expert_width(self) -> int:
         return self.hidden_dims or self.expert.hidden_dims
+
+    @nn.nowrap
+    def problem(self, model_dims: int, dtype: np.dtype, model_ways: int) -> Problem:
+        """What it asks of its kernel, where the mesh's `model` axis has that size."""
+        width = self.expert_width
+        return Problem(model_dims, width if width % model_ways else width // model_ways, dtype)
 
     @nn.compact
     def __call__(self, x_BTD: jax.Array, segment_ids: jax.Array | None = None) -> jax.Array:
@@ -69,12 +76,13 @@ class Experts(nn.Module):
         choices = self._router()(x_BTD, is_real_BT)
 
         ways = Ways.of(B, E, F)
+        kernel = kernels.for_target(self.kernel, self.problem(D, x_BTD.dtype, ways.model))
         route = dispatch.route(choices, E, ways)
         x_RD, weight_R1 = route.tokens_to_rows(x_BTD), route.choices_to_rows(choices.weight_BTC)
 
         def linear(name: str, x_RI: jax.Array, widens: bool) -> jax.Array:
             share, std = self.experts_per_token / E, self.expert.init_std
-            module = ExpertLinear(E, D, F, widens, std, share, self.kernel, name=name)
+            module = ExpertLinear(E, D, F, widens, std, share, kernel, name=name)
             return module(x_RI, route.sizes_E, ways)
 
         # Weighted before the last product, whose result the backward pass then does not need.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from paxlite.errors import InputError, Size
+from paxlite.layers.experts.grouped import GroupedKernel
 
 
 class _Tile(NamedTuple):
@@ -24,7 +25,7 @@ class _Tile(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class TileLoop:
+class TileLoop(GroupedKernel):
     """An expert's rows fill tiles of the largest size, and the rest take the least that holds them.
 
     A small tile multiplies slowly, and a large one is partly wasted. Each size is compiled apart.

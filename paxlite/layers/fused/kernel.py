@@ -1,23 +1,20 @@
-"""What an attention kernel is, and what the fused ones share.
-
-A kernel goes by the mesh that it is traced for, not by the backend that is running, so a program
-for a TPU or a GPU can be compiled on any machine.
-"""
+"""What an attention kernel is, and what the fused ones share."""
 
 import abc
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import AbstractDevice, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from paxlite.errors import InputError
 from paxlite.hardware import sharding
+from paxlite.layers.choosing import AcceleratorKernel, name_of, target
 from paxlite.policy import CONTEXT_STATISTICS
 
 
@@ -56,12 +53,6 @@ def with_cap(kernel: Kernel, soft_cap: float | None) -> Kernel:
     return functools.partial(capped, soft_cap=soft_cap)
 
 
-def name_of(kernel: Kernel) -> str:
-    """The name of its function or its class."""
-    function = getattr(kernel, "func", kernel)  # Gin binds arguments by `partial`.
-    return getattr(function, "__name__", type(function).__name__)
-
-
 class Problem(NamedTuple):
     """What a kernel is asked to compute for one row."""
 
@@ -81,15 +72,10 @@ class Problem(NamedTuple):
         return cls(length, heads, k_BTKH.shape[2], width, q_BTNH.dtype, window, soft_cap)
 
 
-class FusedKernel(abc.ABC):
+class FusedKernel(AcceleratorKernel):
     """Runs on each device's own rows and heads, and leaves what it cannot take to `fallback`."""
 
-    name: ClassVar[str]
     fallback: Kernel
-
-    @abc.abstractmethod
-    def obstacle(self, problem: Problem, device: AbstractDevice) -> str | None:
-        """Why it cannot take `problem` on `device`, and the way out. None if it can."""
 
     @abc.abstractmethod
     def on_one_device(
@@ -115,11 +101,6 @@ class FusedKernel(abc.ABC):
         return jax.shard_map(
             attend, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False
         )(q, k, v, segment_ids)
-
-
-def target() -> AbstractDevice | None:
-    """None where there is no mesh, as when the config only looks at a layer's shapes."""
-    return jax.sharding.get_abstract_mesh().abstract_device
 
 
 def first_keys(segment_ids_BT: jax.Array, window: int | None) -> jax.Array:

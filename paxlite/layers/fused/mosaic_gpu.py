@@ -1,14 +1,11 @@
 """Attention on Hopper and Blackwell, by Tokamax's Mosaic GPU kernel.
 
 It takes each query's first key, so a packed row needs no mask. Tokamax exports neither that form
-nor the kernel, so `setup.cfg` pins its version, and only this file imports it.
+nor the kernel, so `setup.cfg` pins its version, and only this file imports those.
 """
 
 import dataclasses
 import functools
-import importlib.util
-import logging
-import sys
 from typing import Any
 
 import jax
@@ -16,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractDevice
 
 from paxlite.hardware import accelerators
-from paxlite.layers.fused import stand_in
+from paxlite.layers.fused import stand_in, tokamax_library
 from paxlite.layers.fused.cudnn import CudnnAttention
 from paxlite.layers.fused.kernel import (
     FusedKernel,
@@ -42,9 +39,7 @@ class MosaicGpuAttention(FusedKernel):
             return "needs FPROP_DTYPE 'bfloat16'"
         if problem.width > _MAX_WIDTH:
             return f"needs DIMS_PER_HEAD, {problem.width}, to be at most {_MAX_WIDTH}"
-        if not _has_tokamax():
-            return 'needs Tokamax, which pip install ".[cuda]" brings on Python 3.12 or later'
-        return None
+        return tokamax_library.obstacle()
 
     def on_one_device(
         self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, problem: Problem
@@ -67,18 +62,6 @@ def _attend(
 ) -> jax.Array:
     from tokamax._src.ops.attention import pallas_mosaic_gpu
 
-    logging.getLogger("absl").addFilter(_is_not_about_tuning)
+    tokamax_library.quieten()
     kernel = pallas_mosaic_gpu.PallasMosaicGpuFlashAttention()
     return kernel(q, k, v, **options(first_BT, soft_cap))
-
-
-def _has_tokamax() -> bool:
-    """On a machine with no accelerator's plugin, whether the `cuda` extra would bring it."""
-    if importlib.util.find_spec("jax_plugins"):
-        return importlib.util.find_spec("tokamax") is not None
-    return sys.version_info >= (3, 12)
-
-
-def _is_not_about_tuning(record: logging.LogRecord) -> bool:
-    """Tokamax warns at length of each shape that it has not tuned, and then chooses by rule."""
-    return not str(record.msg).startswith("Autotuning cache miss")

@@ -8,7 +8,8 @@ from jax.sharding import AbstractDevice
 
 from paxlite.errors import Count
 from paxlite.layers.blockwise import BlockwiseAttention
-from paxlite.layers.fused.kernel import FusedKernel, Kernel, Problem, target, with_named_residuals
+from paxlite.layers.choosing import target
+from paxlite.layers.fused.kernel import FusedKernel, Kernel, Problem, with_named_residuals
 
 _LANES = 128  # A TPU's vectors are this wide, and splash's blocks must be a multiple of it.
 _COMPUTE_BLOCK = 512  # The most keys whose logits it holds at once, in the chip's vector memory.
