@@ -16,7 +16,7 @@ import numpy as np
 from paxlite import CheckpointPolicy
 from paxlite.errors import InputError
 from paxlite.hardware import mesh
-from paxlite.layers import Attention, DecoderBlock, FeedForward, Repeat, Rotary, kernels
+from paxlite.layers import Attention, DecoderBlock, Experts, FeedForward, Repeat, Rotary, kernels
 from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.planner import compiler
 from paxlite.planner.machine import Machine
@@ -76,6 +76,79 @@ def attention(topology, devices):
         assert long <= 4.4 * short, (kernel, short, long)
 
 
+def experts_programs(topology, devices, **macros):
+    """The compiled passes of the first stage's layers, by name."""
+    macros = SIZES | {"FPROP_DTYPE": "bfloat16", "SHARDING_TOLERANCE": 1} | macros
+    experiment = plain.experiment("llama.gin", "moe.gin", **macros)
+    machine = Machine.of(devices[0].device_kind, shape := experiment.mesh_shape())
+    compilation = compiler.compiled(experiment, machine, topology, devices[: shape.total.size])
+    return {
+        program.name: executable
+        for program, executable in compilation.executables().items()
+        if program.stage == 0 and grouped_calls(executable) != (0, 0)
+    }
+
+
+def grouped_calls(executable):
+    """Those that multiply by the matrices, and those that give their gradient."""
+    calls = [line for line in executable.as_text().splitlines() if KERNEL_CALL.search(line)]
+    names = "/ragged_dot_sm90/", "/ragged_contracting_dim_dot_sm90/"
+    return tuple(sum(name in call for call in calls) for name in names)
+
+
+def experts(topology, devices):
+    """More experts take no more scratch, but for the transposed copy of a matrix or two."""
+    alone = mesh.mesh_of(np.array(devices[:1]).reshape(mesh.Shape()))
+    where = jax.NamedSharding(alone, jax.P())
+    placed = lambda a: jax.ShapeDtypeStruct(a.shape, jnp.bfloat16, sharding=where)
+    layers, x = 4, placed(np.zeros((1, 1000, 448)))  # Neither size fills whole tiles of 128.
+
+    def scratch(count):
+        stack = Repeat(Experts(FeedForward(1024, gated=True), count, 2), layers)
+        variables = nn.meta.unbox(jax.eval_shape(lambda x: stack.init(jax.random.key(0), x), x))
+        total = lambda v, x: stack.apply(v, x).astype(jnp.float32).sum()
+        with jax.sharding.use_abstract_mesh(alone.abstract_mesh), jax.default_device(devices[0]):
+            given = jax.tree.map(placed, variables), x
+            lowered = [jax.jit(each).lower(*given) for each in (total, jax.grad(total))]
+        both = [each.compile(topology.options(uses_cudnn=False)) for each in lowered]
+        assert [grouped_calls(each) for each in both] == [(3, 0), (6, 3)]
+        assert [each.as_text().count(" while(") for each in both] == [1, 2]  # Over the layers.
+        return np.array([each.memory_analysis().temp_size_in_bytes for each in both])
+
+    forward, backward = (scratch(64) - scratch(8)) / ((64 - 8) * 3 * 448 * 1024 * 2)
+    assert (forward < 0.01, backward < 0.7) == (True, True), (forward, backward)
+
+
+def experts_with_zero_bubble(topology, devices):
+    found = experts_programs(
+        *(topology, devices),
+        NUM_STAGES=2,
+        NUM_MICROBATCHES=2,
+        PIPELINE_SCHEDULE="zero_bubble",
+        CHECKPOINT_POLICY="offload_dots",
+        ICI_MESH_SHAPE={"stage": 2, "expert": 2, "model": 2},
+    )
+    assert {name: grouped_calls(executable) for name, executable in found.items()} == {
+        "forward": (3, 0),
+        "backward_input": (3, 0),
+        "backward_weights": (0, 3),
+    }
+    assert found["forward"].memory_analysis().host_output_size_in_bytes
+
+
+def experts_with_spmd(topology, devices):
+    found = experts_programs(
+        *(topology, devices),
+        NUM_STAGES=2,
+        NUM_MICROBATCHES=2,
+        PIPELINE_SCHEDULE="spmd",
+        EXPERT_CAPACITY=1.25,
+        ICI_MESH_SHAPE={"stage": 2, "replica": 2, "expert": 2},
+    )
+    assert [grouped_calls(found[name]) for name in ("forward", "backward")] == [(3, 0), (3, 3)]
+    assert "all-to-all" in found["forward"].as_text()
+
+
 def draw(seed):
     """The first of `test_cross`'s draws that can run. Most of its stages offload."""
     pick, schedule = random.Random(seed).choice, test_cross.SCHEDULES[seed % 6]
@@ -108,4 +181,5 @@ if __name__ == "__main__":
     if case.isdecimal():
         a_step(chosen, chosen.devices(1), int(case))
     else:
-        {"nestings": nestings, "attention": attention}[case](chosen, chosen.devices(1))
+        cases = nestings, attention, experts, experts_with_zero_bubble, experts_with_spmd
+        {each.__name__: each for each in cases}[case](chosen, chosen.devices(1))

@@ -7,6 +7,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.lax import RaggedDotDimensionNumbers
 from jax.sharding import AbstractDevice
 
@@ -43,7 +44,8 @@ class MosaicGpuExperts(RaggedKernel):
         import tokamax
 
         tokamax_library.quieten()
-        a, b = _in_whole_tiles(a), b if axes.rhs_group_dimensions else _in_whole_tiles(b)
+        a = _in_whole_tiles(a)
+        b = _as_stored(b) if axes.rhs_group_dimensions else _in_whole_tiles(b)
         # Given one implementation, it raises where it would otherwise go on to XLA's dense form.
         return tokamax.ragged_dot_general(
             a, b, sizes_E, axes, precision="default", implementation="mosaic"
@@ -52,3 +54,8 @@ class MosaicGpuExperts(RaggedKernel):
 
 def _in_whole_tiles(rows: jax.Array) -> jax.Array:
     return jnp.pad(rows, ((0, -len(rows) % _TILE), (0, 0)))
+
+
+def _as_stored(matrices: jax.Array) -> jax.Array:
+    """Tokamax transposes by copying. Else XLA makes the copy before a scan, of all its layers."""
+    return with_layout_constraint(matrices, Layout(major_to_minor=(0, 1, 2)))

@@ -152,7 +152,7 @@ def bias_name(router: str) -> str:
 def _top(scores: jax.Array, count: int) -> jax.Array:
     """Where the highest lie along the last axis. Of equal ones, the first.
 
-    `lax.top_k` would do, but XLA gathers all of a sharded array onto each device for it.
+    `lax.top_k` would do, but for that XLA's CPU compiler gathers all the rows onto each device.
     """
     found = []
     for _ in range(count):
