@@ -23,10 +23,44 @@ ACTIVATIONS = {
 
 
 @dataclasses.dataclass(frozen=True)
+class Mixture:
+    """Experts in place of the feed-forward layer. But for the last, its fields are `Experts`'."""
+
+    num_experts: int
+    experts_per_token: int
+    scoring: str = "softmax"
+    renormalise: bool = True
+    routed_scale: float = 1.0
+    num_groups: int = 1
+    groups_per_token: int | None = None
+    shared_experts: int = 0
+    router_bias: bool = False
+
+    def plainest(self) -> "Mixture":
+        """Groups that are all open to a token are no groups."""
+        if self.groups_per_token in (None, self.num_groups):
+            return dataclasses.replace(self, num_groups=1, groups_per_token=None)
+        return self
+
+
+@dataclasses.dataclass(frozen=True)
+class Latents:
+    """`LatentAttention` in place of `Attention`, by its fields."""
+
+    query_rank: int | None
+    key_value_rank: int
+    plain_dims: int
+    rotary_dims: int
+    value_dims: int
+    interleaved: bool
+    epsilon: float = 1e-6
+
+
+@dataclasses.dataclass(frozen=True)
 class Block:
     """One layer. What it leaves unsaid is as in Llama."""
 
-    hidden: int
+    hidden: int  # With a mixture, of one expert.
     heads: int
     kv_heads: int
     head_width: int
@@ -41,6 +75,8 @@ class Block:
     qkv_bias: bool = False
     out_bias: bool = False
     feed_forward_bias: bool = False
+    mixture: Mixture | None = None
+    latents: Latents | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +91,9 @@ class Architecture:
     norm_bias: bool = False
     embedding_scale: float = 1.0
     logits_soft_cap: float | None = None
+    # These two are about its training, and leave the logits as they are.
+    balance_loss: float = dataclasses.field(default=0.0, compare=False)
+    prediction_layers: int = dataclasses.field(default=0, compare=False)  # For later tokens.
 
     @classmethod
     def of_like_layers(cls, layers: int, **attributes: Any) -> "Architecture":
@@ -73,6 +112,11 @@ class Architecture:
     def rotaries(self) -> tuple[Rotary, ...]:
         """Each layer's, or none for a model with learned positions."""
         return tuple(block.rotary for block in self.blocks if block.rotary)
+
+    @property
+    def mixture(self) -> Mixture | None:
+        """That of its first layer with experts."""
+        return next((block.mixture for block in self.blocks if block.mixture), None)
 
     def get(self, attribute: str) -> Any:
         """Its own attribute, or its first block's."""
@@ -95,6 +139,18 @@ class Architecture:
         if len(self.rotaries) == len(other.rotaries) == self.layers:
             return self.by_layer("rotary", other.rotaries.__getitem__)
         return self
+
+    def with_biases_of(self, other: "Architecture") -> "Architecture":
+        """A bias of zeros changes nothing."""
+
+        def mixture_at(layer: int) -> Mixture | None:
+            own = self.blocks[layer].mixture
+            if own and other.mixture and other.mixture.router_bias:
+                return dataclasses.replace(own, router_bias=True)
+            return own
+
+        padded = self.changed(**{bias: True for bias in BIASES if other.get(bias)})
+        return padded.by_layer("mixture", mixture_at)
 
     def differences(self, other: "Architecture") -> list[str]:
         found = [f"{name} is {own}, not {theirs}" for name, own, theirs in _unequal(self, other)]
@@ -119,27 +175,63 @@ class Architecture:
         return modules
 
     def layer_modules(self, layer: int) -> Modules:
-        b = self.blocks[layer]
-        D, F, Q, K = self.width, b.hidden, b.heads * b.head_width, b.kv_heads * b.head_width
+        """All but its experts."""
+        b, D = self.blocks[layer], self.width
+        modules = self._latent_attention(b.heads, b.latents) if b.latents else self._attention(b)
+        modules["attention_norm"] = modules["feed_forward_norm"] = self._norm(D)
+        if b.post_norm:
+            modules["attention_post_norm"] = modules["feed_forward_post_norm"] = self._norm(D)
+        if not b.mixture:
+            modules["feed_forward.up"] = _linear(D, b.hidden, b.feed_forward_bias)
+            modules["feed_forward.down"] = _linear(b.hidden, D, b.feed_forward_bias)
+            if b.gated:
+                modules["feed_forward.gate"] = modules["feed_forward.up"]
+        return modules
+
+    def expert_weights(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """Their shapes, by their paths within `feed_forward`. Every family's experts are gated."""
+        mixture = self.blocks[layer].mixture
+        if not mixture:
+            return {}
+        D, E, F = self.width, mixture.num_experts, self.blocks[layer].hidden
+        weights: dict[str, tuple[int, ...]] = {"router.kernel": (D, E)}
+        weights |= {"gate.kernel": (E, D, F), "up.kernel": (E, D, F), "down.kernel": (E, F, D)}
+        if mixture.router_bias:
+            weights["router.bias"] = (E,)
+        if shared := mixture.shared_experts * F:
+            weights["shared.gate.kernel"] = weights["shared.up.kernel"] = (D, shared)
+            weights["shared.down.kernel"] = (shared, D)
+        return weights
+
+    def _attention(self, b: Block) -> Modules:
+        D, Q, K = self.width, b.heads * b.head_width, b.kv_heads * b.head_width
         modules = {
-            "attention_norm": self._norm(D),
             "attention.query": _linear(D, Q, b.qkv_bias),
             "attention.key": _linear(D, K, b.qkv_bias),
             "attention.value": _linear(D, K, b.qkv_bias),
             "attention.out": _linear(Q, D, b.out_bias),
-            "feed_forward_norm": self._norm(D),
-            "feed_forward.up": _linear(D, F, b.feed_forward_bias),
-            "feed_forward.down": _linear(F, D, b.feed_forward_bias),
         }
-        if b.gated:
-            modules["feed_forward.gate"] = modules["feed_forward.up"]
         if b.qk_norm:
             modules["attention.query_norm"] = self._norm(b.head_width)
             modules["attention.key_norm"] = self._norm(b.head_width)
-        if b.post_norm:
-            modules["attention_post_norm"] = self._norm(D)
-            modules["feed_forward_post_norm"] = self._norm(D)
         return modules
+
+    def _latent_attention(self, heads: int, latents: Latents) -> Modules:
+        D, R = self.width, latents.key_value_rank
+        Q = heads * (latents.plain_dims + latents.rotary_dims)
+        modules: Modules = {
+            "attention.key_value_down": _linear(D, R + latents.rotary_dims),
+            "attention.key_value_norm": {"scale": (R,)},
+            "attention.key_value_up": _linear(R, heads * (latents.plain_dims + latents.value_dims)),
+            "attention.out": _linear(heads * latents.value_dims, D),
+        }
+        if latents.query_rank is None:
+            return modules | {"attention.query": _linear(D, Q)}
+        return modules | {
+            "attention.query_down": _linear(D, latents.query_rank),
+            "attention.query_norm": {"scale": (latents.query_rank,)},
+            "attention.query_up": _linear(latents.query_rank, Q),
+        }
 
     def _norm(self, width: int) -> dict[str, tuple[int, ...]]:
         return {"scale": (width,), "bias": (width,)} if self.norm_bias else {"scale": (width,)}
@@ -160,10 +252,12 @@ def _unequal(own: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
         a, b = getattr(own, name), getattr(theirs, name)
         # A scale is a square root, which a gin file gives to as many digits as float32 has.
         is_same = math.isclose(a, b, rel_tol=1e-6) if name.endswith("_scale") else a == b
-        if not is_same and name != "context":
+        if isinstance(a, Mixture | Latents) and b:
+            yield from ((f"{name}.{part}", x, y) for part, x, y in _unequal(a, b))
+        elif not is_same and field.compare and name != "context":
             yield name, a, b
 
 
-def _linear(inputs: int, outputs: int, has_bias: bool) -> dict[str, tuple[int, ...]]:
+def _linear(inputs: int, outputs: int, has_bias: bool = False) -> dict[str, tuple[int, ...]]:
     kernel: dict[str, tuple[int, ...]] = {"kernel": (inputs, outputs)}
     return kernel | {"bias": (outputs,)} if has_bias else kernel

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from paxlite.errors import InputError
-from paxlite.huggingface import fields, rope
-from paxlite.huggingface.architecture import BIASES, Architecture
-from paxlite.huggingface.families import FAMILIES, MULTIMODAL
+from paxlite.huggingface import fields, quantization, rope
+from paxlite.huggingface.architecture import Architecture
+from paxlite.huggingface.families import FAMILIES, MULTIMODAL, deepseek_v3
 from paxlite.huggingface.family import Family, Multimodal
 from paxlite.huggingface.fields import Config, Obstacle
 
@@ -26,7 +26,7 @@ _NOT_THE_MODEL = re.compile(
     r"|initializer_range|.*_pdrop|attention_dropout|gradient_checkpointing|chunk_size_feed_forward"
     r"|transformers\.js_config|unsloth_.*|tokenizer_class|name_or_path|attn_implementation"
     r"|torchscript|use_bfloat16|xla_device|tf_legacy_loss|finetuning_task|prefix|is_decoder"
-    r"|cache_implementation"
+    r"|cache_implementation|quantization_config"
     # These act only in a model with an encoder, which is refused.
     r"|tie_encoder_decoder|cross_attention_hidden_size"
 )
@@ -40,6 +40,7 @@ _NEAREST = 3  # How many families a refusal to export compares the model with.
 
 def read(config: Config) -> tuple[Family, Architecture]:
     """Refuses whatever would make the model compute something else than ours."""
+    quantization.blocks_of(config)  # It refuses the kinds that we cannot read.
     obstacles: list[Obstacle] = []
     if outer := multimodal(config):
         obstacles += _outer_obstacles(config, outer)
@@ -83,7 +84,9 @@ def written(own: Architecture) -> Config:
     """The config of the first family that can express `own`. Biases that it adds will be zeros."""
     own = own.changed(context=max(own.context, rope.stretched_length(own)))
     misfits = {}
-    for family in FAMILIES.values():
+    # Latent attention is found only beside experts.
+    needs_experts = any(block.mixture or block.latents for block in own.blocks)
+    for family in (f for f in FAMILIES.values() if bool(f.expert_weights) == needs_experts):
         config: Config = {"model_type": family.model_type, "architectures": [family.class_name]}
         for name, attributes in family.fields.items():
             config[name] = fields.unparsed(own, attributes.split()[-1], family.defaults[name])
@@ -96,6 +99,15 @@ def written(own: Architecture) -> Config:
     nearest = sorted(misfits, key=lambda name: len(misfits[name]))[:_NEAREST]
     listed = "".join(f"\n  {name}: {'; '.join(misfits[name])}" for name in nearest)
     raise InputError(f"no Hugging Face family can express this model. Against the nearest:{listed}")
+
+
+def of_export(config: Config) -> Config:
+    """A published config, without what tells of code and tensors that an export leaves behind."""
+    kept = {n: value for n, value in config.items() if n not in ("auto_map", quantization.FIELD)}
+    if read(config)[1].prediction_layers:
+        kept.pop(deepseek_v3.NEWER_PREDICTION_LAYERS, None)
+        kept[deepseek_v3.PREDICTION_LAYERS] = 0
+    return kept
 
 
 def with_rotary_of(config: Config, own: Architecture) -> Config:
@@ -162,7 +174,7 @@ def _misfits(own: Architecture, config: Config, family: Family) -> list[str]:
     """Why `transformers` would not compute `own` from `config`."""
     obstacles: list[Obstacle] = []
     theirs = _architecture(family.defaults | config, family, obstacles)
-    padded = own.changed(**{bias: True for bias in BIASES if theirs.get(bias)})
+    padded = own.with_biases_of(theirs)
     found = [*map(str, obstacles), *(f"its {each}" for each in padded.differences(theirs))]
     if family.heads_divide_width and own.width % own.get("heads"):
         found.append(f"NUM_HEADS, {own.get('heads')}, does not divide MODEL_DIMS, {own.width}")

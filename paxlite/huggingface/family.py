@@ -7,20 +7,45 @@ from paxlite.huggingface.architecture import Architecture, Modules
 from paxlite.huggingface.fields import Config, Rule
 
 HEAD_TABLE = "lm_head.weight"
+EACH_EXPERT = "*"  # In a tensor's name, it stands for an expert's index.
+# How `transformers` 5 holds any family's experts, and saves them without `save_original_format`.
+_JOINED_EXPERTS = {
+    "router.kernel": "layers.{}.mlp.gate.weight",
+    "gate.kernel up.kernel": "layers.{}.mlp.experts.gate_up_proj",
+    "down.kernel": "layers.{}.mlp.experts.down_proj",
+}
 
 
 class Tensor(NamedTuple):
-    """A published tensor. It holds our weights `ours`, side by side along their last axis."""
+    """A published tensor. It holds our weights `ours`, side by side along their last axis.
+
+    With `EACH_EXPERT` in its name, it is one tensor for each index of their first axis.
+    """
 
     name: str
     ours: tuple[tuple[str, ...], ...]
     shape: tuple[int, ...]  # Of each of ours.
-    is_transposed: bool = False
+    is_transposed: bool = False  # In its last two axes.
+    is_float32: bool = False  # Whatever the other tensors are.
+
+    @property
+    def is_by_expert(self) -> bool:
+        return EACH_EXPERT in self.name
+
+    @property
+    def names(self) -> list[str]:
+        count = self.shape[0] if self.is_by_expert else 1
+        return [self.name.replace(EACH_EXPERT, str(expert)) for expert in range(count)]
 
     @property
     def published_shape(self) -> tuple[int, ...]:
+        """Of each of `names`."""
         joined = (*self.shape[:-1], self.shape[-1] * len(self.ours))
-        return joined[::-1] if self.is_transposed else joined
+        return self.as_published(joined[1:] if self.is_by_expert else joined)
+
+    def as_published(self, by_axis: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A shape or an index, from the order of our axes to that of the file's."""
+        return (*by_axis[:-2], by_axis[-1], by_axis[-2]) if self.is_transposed else by_axis
 
 
 class Family(NamedTuple):
@@ -37,6 +62,8 @@ class Family(NamedTuple):
         prefix: of every tensor but the head's table.
         outer_modules, layer_modules: from our name to theirs, with {} for the layer's index. A
             layer has those that its block has. Several of ours in a key are one tensor there.
+        expert_weights: the same for a layer's experts, but weight by weight, and with whole names.
+        float32_weights: those of them that `transformers` keeps in float32.
         heads_divide_width: whether `transformers` refuses a config in which they do not.
     """
 
@@ -51,12 +78,19 @@ class Family(NamedTuple):
     prefix: str
     outer_modules: Mapping[str, str]
     layer_modules: Mapping[str, str]
+    expert_weights: Mapping[str, str] = {}
+    float32_weights: tuple[str, ...] = ()
     stores_outputs_first: bool = True
     heads_divide_width: bool = True
 
     @property
     def embedding_table(self) -> str:
         return f"{self.prefix}{self.outer_modules['embedding']}.weight"
+
+    def with_joined_experts(self) -> "Family":
+        joined = " ".join(_JOINED_EXPERTS).split()
+        kept = {ours: name for ours, name in self.expert_weights.items() if ours not in joined}
+        return self._replace(expert_weights=_JOINED_EXPERTS | kept)
 
     def tensors(self, a: Architecture) -> Iterator[Tensor]:
         names = {ours: self.prefix + theirs for ours, theirs in self.outer_modules.items()}
@@ -66,6 +100,22 @@ class Family(NamedTuple):
             names = {ours: self.prefix + t.format(layer) for ours, t in self.layer_modules.items()}
             owner = ("weights", "layers", str(layer))
             yield from self._tensors(owner, a.layer_modules(layer), names)
+            yield from self._expert_tensors((*owner, "feed_forward"), a, layer)
+
+    def _expert_tensors(
+        self, owner: tuple[str, ...], a: Architecture, layer: int
+    ) -> Iterator[Tensor]:
+        shapes = a.expert_weights(layer)
+        for ours, theirs in self.expert_weights.items():
+            joined = ours.split()
+            if shape := shapes.get(joined[0]):
+                yield Tensor(
+                    self.prefix + theirs.format(layer),
+                    tuple((*owner, *weight.split(".")) for weight in joined),
+                    shape,
+                    is_transposed=ours.endswith("kernel"),
+                    is_float32=ours in self.float32_weights,
+                )
 
     def _tensors(
         self, owner: tuple[str, ...], modules: Modules, names: Mapping[str, str]

@@ -37,6 +37,10 @@ def is_count(value: Any) -> bool:
     return type(value) is int and 0 < value < 2**31
 
 
+def is_natural(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
 def is_number(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < 1e30
 
@@ -60,8 +64,9 @@ _IS_FIT: Mapping[str, Callable[[Any], bool]] = {
     "layers": lambda value: is_count(value) and value <= get_args(SmallCount)[1].high,
     "activation": lambda value: isinstance(value, str) and value in ACTIVATIONS,
     "epsilon": is_number,
+    "balance_loss": lambda value: value == 0 or is_number(value),
     **dict.fromkeys(["width", "heads", "vocab", "context"], is_count),
-    **dict.fromkeys(["hidden", "kv_heads", "head_width"], or_null(is_count)),
+    **dict.fromkeys(["hidden", "kv_heads", "head_width", "window"], or_null(is_count)),
     **dict.fromkeys(["soft_cap", "logits_soft_cap"], or_null(is_number)),
     **dict.fromkeys(["tied", "qkv_bias", "out_bias", "feed_forward_bias"], is_flag),
 }

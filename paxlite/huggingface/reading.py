@@ -5,25 +5,26 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Iterator
+import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from paxlite.checkpoints.pieces import Piece, name_of
+from paxlite.checkpoints.pieces import Index, Piece, name_of
 from paxlite.data import tokenizers
 from paxlite.errors import InputError
-from paxlite.huggingface import configs, to_gin
+from paxlite.huggingface import configs, quantization, tensor_files, to_gin
 from paxlite.huggingface.family import HEAD_TABLE, Tensor
 from paxlite.huggingface.fields import Config
+from paxlite.huggingface.quantization import SCALES
+from paxlite.huggingface.tensor_files import DTYPES, FLOAT8, Stored
 from paxlite.storage import hub, paths
 
 logger = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # Constants, not weights.
 
 _FINE_TUNING = """
@@ -42,13 +43,6 @@ CHECKPOINT_EVERY_N_STEPS = 50
 CHECKPOINTS_TO_KEEP = 2"""
 
 
-class _Stored(NamedTuple):
-    file: str
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-
 def is_published(given: str) -> bool:
     return hub.is_name(given) or os.path.exists(os.path.expanduser(Path(given, CONFIG)))
 
@@ -65,6 +59,7 @@ class Published:
         except InputError as error:
             raise InputError(f"{self.given}/{CONFIG}: {error}", *macros) from error
         self.config, self._multimodal = configs.of_text(whole), configs.multimodal(whole)
+        self._blocks = quantization.blocks_of(whole)
 
     def as_gin(self) -> str:
         place = self.given if hub.is_name(self.given) else str(self.folder)
@@ -87,8 +82,12 @@ class Published:
     @functools.cached_property
     def dtype(self) -> str:
         """That of its tensors, if they share one. They are downloaded and checked."""
-        dtypes = {self._stored[self._own_name(t.name)].dtype for t in self._tensors}
-        return _DTYPES[dtypes.pop()] if len(dtypes) == 1 else "float32"
+        names = (name for t in self._tensors if not t.is_float32 for name in t.names)
+        dtypes = {self._stored[self._own_name(name)].dtype for name in names}
+        if FLOAT8 in dtypes:
+            logger.info("The float8 weights of %s are multiplied by their scales.", self.given)
+            return "bfloat16"
+        return DTYPES[dtypes.pop()] if len(dtypes) == 1 else "float32"
 
     def fill(self, pieces: list[Piece], holders: int = 1) -> None:
         """Reads each piece into its `data`, and no more of the tensor than that."""
@@ -104,10 +103,15 @@ class Published:
             *rows, (low, high) = bounds
             offset = part * tensor.shape[-1]
             where = (*(slice(*row) for row in rows), slice(offset + low, offset + high))
-            found = self._read(
-                self._own_name(tensor.name), where[:: -1 if tensor.is_transposed else 1]
-            )
-            piece.data[...] = found.T if tensor.is_transposed else found
+            if tensor.is_by_expert:
+                for name, data in zip(tensor.names[where[0]], piece.data, strict=True):
+                    data[...] = self._as_ours(tensor, name, where[1:])
+            else:
+                piece.data[...] = self._as_ours(tensor, tensor.name, where)
+
+    def _as_ours(self, tensor: Tensor, name: str, where: Index) -> np.ndarray:
+        found = self._read(self._own_name(name), tensor.as_published(where))
+        return found.mT if tensor.is_transposed else found
 
     @functools.cached_property
     def _by_weight(self) -> dict[tuple[str, ...], tuple[Tensor, int]]:
@@ -117,28 +121,55 @@ class Published:
     def _tensors(self) -> list[Tensor]:
         """Those that the config calls for, once each is known to be there, and nothing else."""
         unused = {name for name in self._stored if not name.endswith(_BUFFERS)}
+        unused -= self._prediction_tensors()
+        is_joined = any(name.endswith(".experts.gate_up_proj") for name in unused)
+        family = self.family.with_joined_experts() if is_joined else self.family
         tensors = []
-        for tensor in self.family.tensors(self.architecture):
-            if (name := self._own_name(tensor.name)) not in self._stored:
-                raise self._error(f"lacks the tensor {tensor.name}. Fetch it again.")
-            _, _, shape, dtype = self._stored[name]
-            if shape != tensor.published_shape or dtype not in _DTYPES:
-                raise self._error(
-                    f"has {name} as {dtype}{list(shape)}, but its config calls for "
-                    f"{list(tensor.published_shape)}, as one of {', '.join(_DTYPES)}."
-                )
-            unused.discard(name)
+        for tensor in family.tensors(self.architecture):
+            for name in tensor.names:
+                unused -= self._checked(name, tensor.published_shape)
             tensors.append(tensor)
         if HEAD_TABLE in unused:  # Some files hold a tied table twice.
-            both = (HEAD_TABLE, self.family.embedding_table)
-            head, table = (self._read(self._own_name(name), slice(8)) for name in both)
-            unused -= {HEAD_TABLE} if np.array_equal(head, table) else set()
+            table = self._own_name(self.family.embedding_table)
+            names = self._checked(HEAD_TABLE, self._stored[table].shape)
+            first_rows = (slice(8), slice(None))
+            if np.array_equal(self._read(HEAD_TABLE, first_rows), self._read(table, first_rows)):
+                unused -= names
         if unused:
             raise self._error(f"has the tensor {min(unused)}, which its config has no use for.")
         return tensors
 
+    def _checked(self, wanted: str, wanted_shape: tuple[int, ...]) -> set[str]:
+        """The names under which that tensor is stored, and its scales if it has any."""
+        if (name := self._own_name(wanted)) not in self._stored:
+            raise self._error(f"lacks the tensor {wanted}. Fetch it again.")
+        _, _, shape, dtype = self._stored[name]
+        if self._blocks and dtype == FLOAT8 and shape == wanted_shape and len(shape) == 2:
+            return {name} | self._checked(name + SCALES, self._blocks.scales_shape(shape))
+        if shape != wanted_shape or dtype not in DTYPES:
+            raise self._error(
+                f"has {name} as {dtype}{list(shape)}, but its config calls for "
+                f"{list(wanted_shape)}, as one of {', '.join(DTYPES)}."
+            )
+        return {name}
+
+    def _prediction_tensors(self) -> set[str]:
+        """Those of the layers that predict later tokens, which are numbered after the others."""
+        a, found = self.architecture, set()
+        for name in self._stored:
+            layer = re.match(r"layers\.(\d+)\.", name.removeprefix(self.family.prefix))
+            if layer and 0 <= int(layer[1]) - a.layers < a.prediction_layers:
+                found.add(name)
+        if found:
+            logger.info(
+                "The %d tensors of %s for multi-token prediction are passed over, and an export "
+                "will not have them.",
+                *(len(found), self.given),
+            )
+        return found
+
     @functools.cached_property
-    def _stored(self) -> dict[str, _Stored]:
+    def _stored(self) -> dict[str, Stored]:
         """The language model's tensors, by the names that it gives them when it is alone."""
         files = [WEIGHTS]
         if (self.folder / INDEX).exists() and not (self.folder / WEIGHTS).exists():
@@ -147,24 +178,24 @@ class Published:
                     {Path(file).name for file in self._json(INDEX)["weight_map"].values()}
                 )
         self.folder = hub.folder(self.given, files, *self._macros)
-        stored = []
+        stored: dict[str, Stored] = {}
         for file in files:
-            with self._opened(file) as opened:
-                slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-                stored += [
-                    _Stored(file, name, tuple(s.get_shape()), s.get_dtype())
-                    for name, s in slices.items()
-                ]
+            if not (self.folder / file).exists():
+                raise self._error(
+                    f"lacks {file}. Fetch it; pickled weights, such as .bin, are never read."
+                )
+            with self._reading(file):
+                stored |= tensor_files.listed(self.folder / file)
         outer = self._multimodal
         if not outer:
-            return {tensor.name: tensor for tensor in stored}
-        of_text = [tensor for tensor in stored if not tensor.name.startswith(outer.other_tensors)]
+            return stored
+        of_text = [name for name in stored if not name.startswith(outer.other_tensors)]
         logger.info(
             "Only the language model of %s is read. Its %d tensors for images are passed over, "
             "and an export will be a %s.",
             *(self.given, len(stored) - len(of_text), self.family.class_name),
         )
-        return {outer.text_name(tensor.name): tensor for tensor in of_text}
+        return {outer.text_name(name): stored[name] for name in of_text}
 
     def _own_name(self, name: str) -> str:
         """A model that was saved without its head has no prefix. A tied table may be the head's."""
@@ -172,21 +203,13 @@ class Published:
         names = [name, name.removeprefix(self.family.prefix), *[HEAD_TABLE] * is_tied]
         return next((each for each in names if each in self._stored), name)
 
-    def _read(self, name: str, where: Any) -> np.ndarray:
+    def _read(self, name: str, where: Index) -> np.ndarray:
         stored = self._stored[name]
-        with self._opened(stored.file) as opened:
-            return opened.get_slice(stored.name)[where]
-
-    @contextlib.contextmanager
-    def _opened(self, file: str) -> Iterator[Any]:
-        import safetensors
-
-        if not (self.folder / file).exists():
-            raise self._error(
-                f"lacks {file}. Fetch it; pickled weights, such as .bin, are never read."
-            )
-        with self._reading(file), safetensors.safe_open(self.folder / file, "numpy") as opened:
-            yield opened
+        with self._reading(stored.path.name):
+            array = stored.mapped()
+        if self._blocks and stored.dtype == FLOAT8:
+            return self._blocks.restored(array, self._read(name + SCALES, ()), where)
+        return array[where]
 
     def _json(self, file: str) -> dict[str, Any]:
         with self._reading(file):

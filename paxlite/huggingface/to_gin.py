@@ -20,8 +20,9 @@ _PARAMETERS = {
 
 def lines(a: Architecture) -> list[str]:
     """Those that make `architecture_of` give `a`, after base.gin."""
-    # The block that sees the whole row has no scope, so a plain `Rotary.scaling` reaches it.
-    main = next((block for block in a.blocks if not block.window), a.blocks[0])
+    # The block with experts has no scope. Nor has the one that sees the whole row, so that a plain
+    # `Rotary.scaling` reaches it.
+    main = min(a.blocks, key=lambda block: (not block.mixture, bool(block.window)))
     norm = _NORMS[a.norm]
     bindings: Bindings = {
         "NUM_LAYERS": a.layers,
@@ -36,30 +37,20 @@ def lines(a: Architecture) -> list[str]:
     if not a.rotaries:
         bindings["LearnedPositions.max_length"] = a.context
     bindings |= _of_block(main)
+    if main.mixture:
+        bindings["BALANCE_LOSS"] = a.balance_loss
     usual = _usual(main)
     bindings = {name: v for name, v in bindings.items() if name not in usual or v != usual[name]}
     text = [f"{name} = {value}" for name, value in (bindings | _pattern(a.blocks, main)).items()]
     # With `gin/`, since the user may have saved an earlier import as llama.gin.
-    return ["include 'gin/llama.gin'", *text] if main.gated else text
+    included = {"gin/llama.gin": main.gated, "gin/moe.gin": main.mixture}
+    return [f"include '{file}'" for file, is_needed in included.items() if is_needed] + text
 
 
 def _of_block(block: Block) -> Bindings:
-    bindings: Bindings = {
-        "HIDDEN_DIMS": block.hidden,
-        "NUM_HEADS": block.heads,
-        "NUM_KV_HEADS": block.kv_heads,
-        "DIMS_PER_HEAD": block.head_width,
-        "USE_BIAS": block.out_bias,
-        "FeedForward.activation": f"@jax.nn.{block.activation[0]}",
-        "jax.nn.gelu.approximate": block.activation[1],
-        "FeedForward.use_bias": block.feed_forward_bias,
-        "DecoderBlock.post_norm": "%NORM" if block.post_norm else None,
-        "Attention.qk_norm": "%NORM" if block.qk_norm else False,
-        "Attention.qkv_bias": block.qkv_bias,
-        "Attention.query_scale": block.query_scale,
-        "Attention.soft_cap": block.soft_cap,
-        "Attention.window": block.window,
-    }
+    bindings: Bindings = {"HIDDEN_DIMS": block.hidden, "NUM_HEADS": block.heads}
+    bindings |= _of_attention(block) | _of_feed_forward(block)
+    bindings["DecoderBlock.post_norm"] = "%NORM" if block.post_norm else None
     if block.rotary:
         bindings |= {"Rotary.base": block.rotary.base, "Rotary.scaling": None}
         if scaling := block.rotary.scaling:
@@ -67,6 +58,45 @@ def _of_block(block: Block) -> Bindings:
             bindings["Rotary.scaling"] = f"@{kind}()"
             bindings |= {f"{kind}.{name}": value for name, value in vars(scaling).items()}
     return bindings
+
+
+def _of_attention(block: Block) -> Bindings:
+    if block.latents:
+        fields = {f"LatentAttention.{name}": value for name, value in vars(block.latents).items()}
+        return {"DecoderBlock.attention": "@LatentAttention()"} | fields
+    return {
+        "NUM_KV_HEADS": block.kv_heads,
+        "DIMS_PER_HEAD": block.head_width,
+        "USE_BIAS": block.out_bias,
+        "Attention.qk_norm": "%NORM" if block.qk_norm else False,
+        "Attention.qkv_bias": block.qkv_bias,
+        "Attention.query_scale": block.query_scale,
+        "Attention.soft_cap": block.soft_cap,
+        "Attention.window": block.window,
+    }
+
+
+def _of_feed_forward(block: Block) -> Bindings:
+    mixture = block.mixture
+    bindings: Bindings = {
+        "DecoderBlock.feed_forward": "@Experts()" if mixture else "@FeedForward()",
+        "FeedForward.activation": f"@jax.nn.{block.activation[0]}",
+        "jax.nn.gelu.approximate": block.activation[1],
+        "FeedForward.use_bias": block.feed_forward_bias,
+    }
+    if not mixture:
+        return bindings
+    return bindings | {
+        "NUM_EXPERTS": mixture.num_experts,
+        "EXPERTS_PER_TOKEN": mixture.experts_per_token,
+        "Experts.scoring": repr(mixture.scoring),
+        "Experts.renormalise": mixture.renormalise,
+        "Experts.routed_scale": mixture.routed_scale,
+        "Experts.num_groups": mixture.num_groups,
+        "Experts.groups_per_token": mixture.groups_per_token,
+        "Experts.shared_experts": mixture.shared_experts,
+        "ROUTER_BIAS_RATE": 0.0 if mixture.router_bias else None,  # The published bias stays.
+    }
 
 
 def _usual(block: Block) -> Bindings:
@@ -83,7 +113,14 @@ def _usual(block: Block) -> Bindings:
         "Attention.query_scale": block.head_width**-0.5,
         "Attention.soft_cap": None,
         "Attention.window": None,
+        "LatentAttention.epsilon": 1e-6,
         "Rotary.scaling": None,
+        "DecoderBlock.feed_forward": "@Experts()" if block.mixture else "@FeedForward()",
+        "Experts.routed_scale": 1,
+        "Experts.num_groups": 1,
+        "Experts.groups_per_token": None,
+        "Experts.shared_experts": 0,
+        "ROUTER_BIAS_RATE": None,
     }
 
 
@@ -95,7 +132,7 @@ def _pattern(blocks: Sequence[Block], main: Block) -> Bindings:
     bindings: Bindings = {}
     references, inherited = {main: "@DecoderBlock()"}, _of_block(main)
     for number, block in enumerate(others, 1):
-        scope = ("local" if block.window else "other") + (str(number) if others[1:] else "")
+        scope = _scope(block, main) + (str(number) if others[1:] else "")
         references[block] = f"@{scope}/DecoderBlock()"
         for name, value in _of_block(block).items():
             # Rotary settings of its own are all said, so that a change to the others' leaves them.
@@ -106,6 +143,12 @@ def _pattern(blocks: Sequence[Block], main: Block) -> Bindings:
     if first:
         bindings["FIRST_BLOCKS"] = _listed(first)
     return bindings | {"BLOCK": _listed(repeated)}
+
+
+def _scope(block: Block, main: Block) -> str:
+    if main.mixture and not block.mixture:
+        return "dense"
+    return "local" if block.window else "other"
 
 
 def _first_and_repeated(layers: list[str]) -> tuple[list[str], list[str]]:

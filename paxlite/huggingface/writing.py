@@ -1,15 +1,16 @@
-"""Writes weights as a family's safetensors files, with one file in memory at a time."""
+"""Writes weights as a family's safetensors files, with one weight in memory at a time."""
 
 import json
 import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax.numpy as jnp
 import numpy as np
 
 from paxlite.checkpoints.pieces import Fill, Piece
+from paxlite.huggingface import tensor_files
 from paxlite.huggingface.family import Tensor
 from paxlite.huggingface.reading import INDEX, WEIGHTS
 
@@ -20,22 +21,15 @@ def write_tensors(
     folder: Path, tensors: Sequence[Tensor], present: Collection[Any], fill: Fill, dtype: str
 ) -> None:
     """`fill` gives the weights whose paths are `present`. The others are zeros."""
-    from safetensors.numpy import save_file
-
     for earlier in [*folder.glob("model*.safetensors"), folder / INDEX]:
         earlier.unlink(missing_ok=True)  # From a checkpoint that could not be read to its end.
 
-    def joined(tensor: Tensor) -> np.ndarray:
-        whole = (slice(None),) * len(tensor.shape)
-        parts = [
-            Piece(p, tensor.shape, whole, np.zeros(tensor.shape, "float32")) for p in tensor.ours
-        ]
-        if wanted := [piece for piece in parts if piece.path in present]:
-            fill(wanted, 1)
-        array = np.concatenate([piece.data for piece in parts], axis=-1)
-        return (array.T if tensor.is_transposed else array).astype(jnp.dtype(dtype), order="C")
+    def dtype_of(tensor: Tensor) -> np.dtype:
+        return jnp.dtype("float32" if tensor.is_float32 else dtype)
 
-    size = lambda tensor: math.prod(tensor.published_shape) * jnp.dtype(dtype).itemsize
+    def size(tensor: Tensor) -> int:
+        return math.prod(tensor.shape) * len(tensor.ours) * dtype_of(tensor).itemsize
+
     groups: list[list[Tensor]] = []
     for tensor in tensors:
         if not groups or sum(map(size, [*groups[-1], tensor])) > FILE_BYTES:
@@ -45,12 +39,32 @@ def write_tensors(
     files: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         name = f"model-{number:05}-of-{len(groups):05}.safetensors" if groups[1:] else WEIGHTS
-        save_file({t.name: joined(t) for t in group}, folder / name, metadata={"format": "pt"})
-        (folder / name).chmod(folder.stat().st_mode & 0o666)  # It is made for its owner alone.
-        files |= {tensor.name: name for tensor in group}
+        group.sort(key=lambda tensor: -dtype_of(tensor).itemsize)  # So that each starts aligned.
+        listed = {each: (t.published_shape, dtype_of(t)) for t in group for each in t.names}
+        with open(folder / name, "wb") as file:
+            file.write(tensor_files.header(listed))
+            for tensor in group:
+                _append(file, tensor, _joined(tensor, present, fill), dtype_of(tensor))
+        files |= dict.fromkeys(listed, name)
     if groups[1:]:
         total = sum(map(size, tensors))
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+
+
+def _joined(tensor: Tensor, present: Collection[Any], fill: Fill) -> np.ndarray:
+    count, whole = len(tensor.ours), (slice(None),) * len(tensor.shape)
+    array = np.zeros((*tensor.shape[:-1], tensor.shape[-1] * count), np.float32)
+    parts = zip(tensor.ours, np.split(array, count, axis=-1), strict=True)
+    pieces = [Piece(path, tensor.shape, whole, data) for path, data in parts]
+    if wanted := [piece for piece in pieces if piece.path in present]:
+        fill(wanted, 1)
+    return array
+
+
+def _append(file: BinaryIO, tensor: Tensor, joined: np.ndarray, dtype: np.dtype) -> None:
+    for array in joined if tensor.is_by_expert else [joined]:
+        stored = np.ascontiguousarray(array.mT if tensor.is_transposed else array, dtype)
+        file.write(stored.view(np.uint8).data)
 
 
 def write_json(path: Path, content: Any) -> None:

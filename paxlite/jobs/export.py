@@ -14,7 +14,7 @@ from paxlite.huggingface.from_model import architecture_of
 from paxlite.huggingface.reading import CONFIG, GENERATION_CONFIG, Published
 from paxlite.jobs import ancestry, weights
 from paxlite.jobs.job import Job
-from paxlite.layers import kernels
+from paxlite.layers import Experts, kernels
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ def run(job: Job, output_dir: str, dtype: str | None) -> Path:
     target, data = output_folder.checked(output_dir), job.experiment.data
     own = architecture_of(job.experiment.model)
     _warn_of_unknown_kernel(job)
+    _warn_of_capacity(job)
     earlier_length, origin = ancestry.trace(job.experiment.checkpointing.init_from)
     if origin and own.differences(origin.architecture.with_rotary_of(own)):
         origin = None
@@ -51,6 +52,14 @@ def _warn_of_unknown_kernel(job: Job) -> None:
         )
 
 
+def _warn_of_capacity(job: Job) -> None:
+    if any(isinstance(part, Experts) and part.capacity for part, _ in job.experiment.model.parts):
+        logger.warning(
+            "An export cannot carry EXPERT_CAPACITY: `transformers` drops no token. Its logits are "
+            "those of this model with EXPERT_CAPACITY = None."
+        )
+
+
 def _can_be_of_bytes(origin: Published) -> bool:
     """A larger vocabulary has a tokenizer of its own, even if this run was not given it."""
     fits = origin.architecture.vocab <= tokenizers.Bytes.vocab_size
@@ -59,7 +68,10 @@ def _can_be_of_bytes(origin: Published) -> bool:
 
 def _config(own: Architecture, origin: Published | None, tokenizer: Tokenizer | None) -> Config:
     """That of the published model if there is one, since it knows the full context."""
-    config = configs.with_rotary_of(origin.config, own) if origin else configs.written(own)
+    if origin:
+        config = configs.with_rotary_of(configs.of_export(origin.config), own)
+    else:
+        config = configs.written(own)
     if tokenizer and not vocabularies.goes_with(config["model_type"], tokenizer):
         return _as_llama(configs.read(config)[1])
     return config

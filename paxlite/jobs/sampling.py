@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -18,6 +18,7 @@ from paxlite.jobs.job import Job
 from paxlite.layers import (
     Attention,
     DecoderBlock,
+    Experts,
     FeedForward,
     LatentAttention,
     blockwise,
@@ -27,6 +28,8 @@ from paxlite.layers import (
 from paxlite.layers.contract import ModelCall
 from paxlite.layers.dropout import RowDropout
 from paxlite.layers.embedding import TABLE
+from paxlite.layers.experts.layer import ExpertLinear
+from paxlite.layers.experts.router import Router
 from paxlite.layers.kernels import Kernel
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.linear import Linear
@@ -88,9 +91,10 @@ class _Layer(NamedTuple):
 class Decoder:
     """Gives the next token's logits, for a row that only ever grows, up to `length`.
 
-    The layers run as they do in evaluation. Where each is made of our own parts, they are given
-    only the new tokens, and attention keeps its keys and values. A part or a kernel of the user's
-    own may look back in any way, so a model with one is given the whole row each time.
+    The layers run as they do in evaluation, but experts drop no token. Where each is made of our
+    own parts, they are given only the new tokens, and attention keeps its keys and values. A part
+    or a kernel of the user's own may look back in any way, so a model with one is given the whole
+    row each time.
     """
 
     def __init__(
@@ -132,14 +136,27 @@ class Decoder:
         block: Any = traced.module
         own = jax.tree.map(lambda weight: weight[layer.row], layer.stacked)
         call = ModelCall.of(batch).skip(layer.number)
-        if not self._can_cache:
-            return stack.run(block, own, x_BTD, call)[0], None
-        kernel = _Caching(block.attention.kernel, cache, batch.positions[0, 0], self._length)
-        block = block.copy(attention=block.attention.copy(kernel=kernel))
-        return stack.run(block, own, x_BTD, call)[0], kernel.cache
+        kernel = None
+        if self._can_cache:
+            kernel = _Caching(block.attention.kernel, cache, batch.positions[0, 0], self._length)
+            block = block.copy(attention=block.attention.copy(kernel=kernel))
+        with nn.intercept_methods(_without_capacity):
+            x_BTD, _ = stack.run(block, own, x_BTD, call)
+        return x_BTD, kernel.cache if kernel else None
 
     def _logits_at(self, head: Weights, x_BTD: jax.Array, position: jax.Array) -> jax.Array:
         return self._model.logits(head, x_BTD[:, position, None])[0, 0]
+
+
+def _without_capacity(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """Runs each router with no capacity, wherever in a block it is made.
+
+    A capacity goes by the length of a whole row, which a sample does not have yet.
+    """
+    module = context.module
+    if isinstance(module, Router) and module.capacity and context.method_name == "__call__":
+        return module.clone(parent=module.scope, capacity=None)(*args, **kwargs)
+    return call(*args, **kwargs)
 
 
 def _can_cache(traced: TracedBlock) -> bool:
@@ -156,7 +173,8 @@ def _can_cache(traced: TracedBlock) -> bool:
 def _is_pointwise(part: nn.Module) -> bool:
     if type(part) in (nn.LayerNorm, nn.RMSNorm):
         return part.reduction_axes == part.feature_axes == -1
-    return type(part) in (FeedForward, Linear, OffsetRMSNorm, RowDropout)
+    of_experts = (Experts, ExpertLinear, Router)  # Once they have no capacity.
+    return type(part) in (FeedForward, Linear, OffsetRMSNorm, RowDropout, *of_experts)
 
 
 @dataclasses.dataclass(eq=False)

@@ -21,6 +21,17 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 3}
 GEMMA = {"sliding_window": 3, "query_pre_attn_scalar": 11}
 IRREGULAR = [FULL, FULL, SLIDING, FULL, SLIDING, SLIDING, SLIDING]
+MIXTRAL = {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 5}
+QWEN3_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+QWEN3_MOE |= {"decoder_sparse_step": 2, "mlp_only_layers": [3], "attention_bias": True}
+DEEPSEEK = {"num_attention_heads": 4, "num_key_value_heads": 4, "first_k_dense_replace": 1}
+DEEPSEEK |= {"q_lora_rank": 10, "kv_lora_rank": 6, "qk_nope_head_dim": 5, "qk_rope_head_dim": 8}
+DEEPSEEK |= {"v_head_dim": 7, "n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4}
+DEEPSEEK |= {"topk_group": 2, "n_shared_experts": 2, "moe_intermediate_size": 12}
+DEEPSEEK |= {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}, "rms_norm_eps": 0.01}
+OTHER_DEEPSEEK = DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "v_head_dim": 16}
+OTHER_DEEPSEEK |= {"first_k_dense_replace": 0, "topk_group": 4, "norm_topk_prob": False}
+OTHER_DEEPSEEK |= {"rope_scaling": None, "tie_word_embeddings": True}
 # In the spelling of `transformers` 4, but for the last.
 AWKWARD = {
     "llama, linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 3}}),
@@ -28,6 +39,11 @@ AWKWARD = {
     "qwen2, late windows": ("qwen2", WINDOWS | {"max_window_layers": 5, "rope_theta": 50}),
     "qwen3, yarn": ("qwen3", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
     "qwen3, any windows": ("qwen3", WINDOWS | {"layer_types": IRREGULAR, "attention_bias": True}),
+    "mixtral": ("mixtral", MIXTRAL | {"router_aux_loss_coef": 0.02}),
+    "qwen3 moe": ("qwen3_moe", QWEN3_MOE | WINDOWS),
+    "deepseek": ("deepseek_v3", DEEPSEEK),
+    "deepseek, no dense layer": ("deepseek_v3", OTHER_DEEPSEEK),
+    "deepseek, no experts": ("deepseek_v3", DEEPSEEK | {"first_k_dense_replace": 7}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.0}),
     "gemma3": (
         "gemma3_text",
@@ -61,6 +77,7 @@ def test_a_config_comes_back_through_gin(name, tmp_path):
     assert own.differences(theirs) == []
     family_again, again = configs.read(configs.written(own))
     assert (family_again, again.differences(theirs)) == (family, [])
+    assert own.balance_loss == again.balance_loss == theirs.balance_loss
 
 
 @pytest.mark.parametrize(
@@ -79,6 +96,18 @@ def test_a_config_comes_back_through_gin(name, tmp_path):
 def test_which_layers_have_a_window(model_type, settings, sliding):
     blocks = read(model_type, **SIZES, **settings).blocks
     assert [layer for layer, block in enumerate(blocks) if block.window] == list(sliding)
+
+
+def test_which_layers_have_experts():
+    for name, sparse in (("qwen3 moe", [1, 5]), ("deepseek", [1, 2, 3, 4, 5, 6])):
+        blocks = configs.read(awkward(name))[1].blocks
+        assert [layer for layer, block in enumerate(blocks) if block.mixture] == sparse
+        assert [block.hidden for block in blocks] == [12 if i in sparse else 40 for i in range(7)]
+
+
+def test_what_qwen3_coders_config_spells_out_changes_nothing():
+    spelt = {"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0}
+    assert read("qwen3_moe", **spelt, max_window_layers=62) == read("qwen3_moe")
 
 
 def test_a_pattern_is_written_as_briefly_as_it_can_be():
@@ -124,6 +153,16 @@ def test_a_longer_context_does_not_change_a_scaling_that_was_left_to_it(scaling)
         ("gemma3_text", {"rope_parameters": LINEAR}, "its rope_parameters is"),
         ("gemma3_text", {"rope_scaling": YARN | {"truncate": False}}, "without truncate"),
         ("gemma3_text", {"rope_scaling": {"type": "linear", "factor": 8}}, "in place of rope_type"),
+        ("mixtral", {"num_experts_per_tok": 9}, "is 9, more than its num_local_experts, 8"),
+        ("mixtral", {"layer_types": IRREGULAR}, "its layer_types is"),
+        ("mixtral", {"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
+        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "a weight_block_size"),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 8}, "its shared_expert_intermediate"),
+        ("qwen3_moe", {"mlp_only_layers": 3}, "its mlp_only_layers is 3"),
+        ("deepseek_v3", DEEPSEEK | {"n_group": 5}, "its n_group is 5, for 12 experts"),
+        ("deepseek_v3", DEEPSEEK | {"n_group": 6, "topk_group": 1}, "its topk_group is 1"),
+        ("deepseek_v3", DEEPSEEK | {"num_key_value_heads": 2}, "latent attention has 4"),
+        ("deepseek_v3", DEEPSEEK | {"scoring_func": "softmax"}, "its scoring_func is"),
     ],
 )
 def test_what_is_not_implemented_is_named(model_type, settings, message):
@@ -149,6 +188,10 @@ def test_a_multimodal_config_is_checked_inside_and_out():
         ("gemma2", "Attention.window = 9", "its window in layer 1 is 9, not 3"),
         ("qwen3, yarn", "LOGITS_SOFT_CAP = 30", "Qwen3ForCausalLM: its logits_soft_cap is 30"),
         ("gemma3", "Attention.qk_norm = True", "Set Attention.qk_norm = %NORM"),
+        ("mixtral", "FeedForward.gated = False", "MixtralForCausalLM: its gated is False"),
+        ("mixtral", "ROUTER_BIAS_RATE = 0.1", "its mixture.router_bias is True, not False"),
+        ("deepseek", "Experts.scoring = 'softmax'", "its mixture.scoring in layer 1 is softmax"),
+        ("deepseek", "LatentAttention.epsilon = 0.1", "its latents.epsilon is 0.1, not 1e-06"),
     ],
 )
 def test_an_export_that_would_compute_something_else_is_refused(name, binding, reason, tmp_path):

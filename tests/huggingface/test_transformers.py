@@ -1,5 +1,6 @@
 """Our layers and files against `transformers`, an implementation that we did not write."""
 
+import copy
 import logging
 import os
 import subprocess
@@ -20,7 +21,17 @@ from paxlite.jobs.job import Job
 from paxlite.stages.trainee import HEAD
 from tests import plain, runs
 from tests.data.tokenizer_samples import SIZE, folder, gemma_files
-from tests.huggingface.test_families import GEMMA, LINEAR, WINDOWS, YARN
+from tests.huggingface.test_families import (
+    DEEPSEEK,
+    GEMMA,
+    LINEAR,
+    MIXTRAL,
+    OTHER_DEEPSEEK,
+    QWEN3_MOE,
+    WINDOWS,
+    YARN,
+)
+from tests.layers.test_latent_attention import BINDINGS as LATENT
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +55,15 @@ TINY = {
     ),
     "gemma2": ("gemma2", SIZES | GEMMA | CAPS | {"head_dim": 8}),
     "gemma3": ("gemma3_text", SIZES | GEMMA3),
+    "mixtral": ("mixtral", SIZES | MIXTRAL | {"num_hidden_layers": 2}),
+    "qwen3 moe": ("qwen3_moe", SIZES | QWEN3_MOE | WINDOWS | {"head_dim": 8}),
+    "deepseek": ("deepseek_v3", SIZES | DEEPSEEK | {"num_hidden_layers": 3}),
+    "deepseek, no dense layer": ("deepseek_v3", SIZES | OTHER_DEEPSEEK | {"num_hidden_layers": 2}),
 }
+# It has no bias in its router, and is given zeros.
+LIKE_DEEPSEEK = ["--gin_file=llama.gin", "--gin_file=moe.gin", "--gin.USE_BIAS=False"]
+LIKE_DEEPSEEK += [f"--gin.{name}={value}" for name, value in LATENT.items()]
+LIKE_DEEPSEEK += ["--gin.Experts.scoring='sigmoid'", "--gin.Experts.shared_experts=1"]
 TOKENS = np.random.default_rng(0).integers(255, size=(1, 24), dtype=np.int32)
 
 
@@ -78,7 +97,7 @@ def job_of(file, *bindings, folder=None):
 
 
 def our_logits(job, tokens):
-    executor, positions = job.executor, np.arange(tokens.shape[1], dtype=np.int32)[None]
+    executor, positions = job.executor, np.indices(tokens.shape, np.int32)[1]
     working = executor.prepare(weights.newest(job).weights)
     inputs = executor.place(Batch(tokens, tokens, tokens < 0, tokens * 0 + 1, positions))
     x = executor.last_layer(working, inputs, np.int32(0))
@@ -101,25 +120,36 @@ def tensors_in(folder):
     return {name: (v.dtype, v.shape, v.tobytes()) for name, v in weights.items()}
 
 
-@pytest.mark.parametrize("name", TINY)
-def test_a_tiny_random_model_of_each_family(name, transformers, paxlite, caplog, monkeypatch):
+def tiny_random_model(transformers, name):
     import torch
 
     torch.manual_seed(0)
-    kind, settings = TINY[name]
+    kind, settings = copy.deepcopy(TINY[name])
     ends = {"bos_token_id": 255, "eos_token_id": 255}
     theirs = transformers.AutoConfig.for_model(kind, **settings, **ends)
     theirs = transformers.AutoModelForCausalLM.from_config(theirs)
-    for weight in theirs.parameters():  # Or every bias would be zero, and every norm one.
+    router_biases = (bias for name, bias in theirs.named_buffers() if name.endswith("_bias"))
+    for weight in (*theirs.parameters(), *router_biases):  # Or biases would be zero, and norms one.
         weight.data += 0.2 * torch.randn(weight.shape)
+    return theirs
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_tiny_random_model_of_each_family(name, transformers, paxlite, caplog, monkeypatch):
+    theirs = tiny_random_model(transformers, name)
     theirs.save_pretrained("model", max_shard_size="50KB")
     Path("model.gin").write_text(paxlite("import", "model")[1])
 
     small = ["NUM_MICROBATCHES = 1", "BlockwiseAttention.block_size = 4"]
-    spread = ["NUM_STAGES = 2", "LAYER_SPLIT = [1, 3]", "ICI_MESH_SHAPE = [2, 1, 1, 2]"]
-    for more in ([], [*spread, "FUSED_QKV = True"]):
-        ours = our_logits(job_of("model.gin", *small, *more), TOKENS)
-        np.testing.assert_allclose(ours, their_logits(theirs, TOKENS), rtol=0, atol=1e-4)
+    split = ["NUM_STAGES = 2", f"LAYER_SPLIT = [1, {theirs.config.num_hidden_layers - 1}]"]
+    layouts = [[], [*split, "ICI_MESH_SHAPE = [2, 1, 1, 2]", "FUSED_QKV = True"]]
+    tokens = TOKENS
+    if "NUM_EXPERTS" in Path("model.gin").read_text():
+        layouts = [[*split, "ICI_MESH_SHAPE = {'stage': 2, 'expert': 2, 'model': 2}"]]
+        tokens = TOKENS.reshape(2, -1)
+    for more in layouts:
+        ours = our_logits(job_of("model.gin", *small, *more), tokens)
+        np.testing.assert_allclose(ours, their_logits(theirs, tokens), rtol=0, atol=1e-4)
     prompt = TOKENS[0, :7].tolist()
     assert our_sample(job_of("model.gin"), prompt, 9) == their_sample(theirs, prompt, 9)
 
@@ -130,6 +160,17 @@ def test_a_tiny_random_model_of_each_family(name, transformers, paxlite, caplog,
     again = transformers.AutoModelForCausalLM.from_pretrained("out")
     np.testing.assert_array_equal(their_logits(again, TOKENS), their_logits(theirs, TOKENS))
     assert not caplog.messages
+
+
+@pytest.mark.parametrize("name", ["mixtral", "deepseek"])
+def test_experts_that_are_saved_joined_are_the_same(name, transformers, paxlite):
+    theirs = tiny_random_model(transformers, name)
+    theirs.save_pretrained("apart")
+    theirs.save_pretrained("joined", save_original_format=False)
+    assert "model.layers.1.mlp.experts.gate_up_proj" in tensors_in("joined")
+    Path("model.gin").write_text(paxlite("import", "joined")[1])
+    assert paxlite("export", "--gin_file=model.gin", "--output_dir=out")[0] == 0
+    assert tensors_in("out") == tensors_in("apart")
 
 
 def test_the_language_model_is_taken_out_of_a_multimodal_gemma(transformers, paxlite):
@@ -169,6 +210,7 @@ def test_the_language_model_is_taken_out_of_a_multimodal_gemma(transformers, pax
         ("gpt2", []),
         ("llama", ["--gin_file=llama.gin", "--gin.NUM_KV_HEADS=1", "--gin.USE_BIAS=True"]),
         ("mistral", ["--gin_file=llama.gin", "--gin.Attention.window=3"]),
+        ("deepseek_v3", LIKE_DEEPSEEK),
     ],
 )
 def test_a_model_from_scratch_loads_with_no_warning(kind, more, transformers, paxlite, caplog):

@@ -67,6 +67,17 @@ def test_a_token_at_a_time_gives_the_logits_of_the_whole_row(files, macros, is_c
     assert decoder._can_cache == is_cached
 
 
+def test_experts_that_were_trained_with_a_capacity_drop_nothing():
+    experiment = plain.experiment("moe.gin", USE_BIAS=False, EXPERT_CAPACITY=0.5)
+    model, executor, row = experiment.model, plain.train_step(experiment).executor, one_document()
+    decoder = sampling.Decoder(model, executor.banks, plain.placed(executor), 8)
+    found = [decoder.logits(row.tokens[0, :length].tolist()) for length in (7, 8)]
+    dropless = plain.experiment("moe.gin", USE_BIAS=False).model
+    expected = plain.logits(dropless, plain.init(dropless), row)[0, 6:]
+    plain.assert_close(np.array(found), expected, 1e-4)
+    assert decoder._can_cache
+
+
 def test_temperature_and_top_k_give_the_right_odds():
     logits, random = np.log([1, 16, 4, 2]), np.random.default_rng(0)
     options = sampling.Options("", 1, temperature=2, top_k=2)
