@@ -15,8 +15,8 @@ from paxlite.planner import compiler
 from paxlite.planner.request import Request
 from paxlite.planner.topologies import Topology
 
-FILES = ["llama3_8b.gin", "moe.gin"]  # Mixtral's layers are Llama 3 8B's, with experts.
-SETTINGS = ["NUM_LAYERS = 2", "BATCH_SIZE = 1", "MAX_SEQ_LEN = 4096"]
+FILES = ["mixtral_8x7b.gin"]
+SETTINGS = ["NUM_LAYERS = 2", "BATCH_SIZE = 1"]
 TOPOLOGY = "h100:1"
 CALL = re.compile(r'custom_call_target="mosaic_gpu.*op_name="[^"]*/ragged_\w*dot_sm90/')
 

@@ -62,17 +62,21 @@ def scan_operands(eqn: JaxprEqn, values: list[T]) -> tuple[list[T], list[T], lis
 
 
 def is_product(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is primitives.dot_general_p or eqn.primitive.name == GROUPED_PRODUCT
+    return eqn.primitive is primitives.dot_general_p or is_grouped(eqn)
 
 
-def product_flops(jaxpr: Jaxpr, batched_only: bool = False) -> int:
-    products = ((eqn, runs) for eqn, runs in equations(jaxpr) if is_product(eqn))
-    return sum(runs * _flops(eqn) for eqn, runs in products if _is_batched(eqn) or not batched_only)
+def is_grouped(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == GROUPED_PRODUCT
 
 
-def _is_batched(product: JaxprEqn) -> bool:
-    is_plain = product.primitive is primitives.dot_general_p
-    return is_plain and bool(product.params["dimension_numbers"][1][0])
+def is_batched(eqn: JaxprEqn) -> bool:
+    is_plain = eqn.primitive is primitives.dot_general_p
+    return is_plain and bool(eqn.params["dimension_numbers"][1][0])
+
+
+def product_flops(jaxpr: Jaxpr, counts: Callable[[JaxprEqn], bool] = is_product) -> int:
+    """Of all its products, or of those that `counts` picks."""
+    return sum(runs * _flops(eqn) for eqn, runs in equations(jaxpr) if counts(eqn))
 
 
 def _flops(product: JaxprEqn) -> int:

@@ -19,9 +19,11 @@ from paxlite.doctor import probes
 from paxlite.hardware import accelerators, cluster
 from paxlite.jobs.job import Job
 from paxlite.layers import kernels
+from paxlite.layers.experts import kernels as grouped_kernels
 from paxlite.planner.footprints import PASSES, Key
 from paxlite.planner.measurements import Measurements, Sample
 from paxlite.policy import CheckpointPolicy
+from paxlite.stages.actions import Work
 from paxlite.stages.executor import Step
 from paxlite.stages.programs import ACTIVATIONS, LayerPrograms
 from paxlite.stages.runtime import Program, Role, Runtime
@@ -72,6 +74,8 @@ class Speeds:
             stage_bytes=axis_bytes.get("stage") or probe.stage_bytes(),
             axis_bytes=axis_bytes,
             host_bytes=probe.host_bytes(),
+            expert_axis=job.executor.meshes[0].shape["expert"],
+            experts_kernel=self._experts_kernel(),
         )
         return _in_words(self.measurements, len(job.executor.meshes), crowding)
 
@@ -134,18 +138,22 @@ class Speeds:
         each = [(layers[i].costs, c.policy) for c in executor.layout.chunks for i in c.layers]
         forward, backward, weights = np.mean([costs.passes(p) for costs, p in each], axis=0)
         in_forward, in_backward = np.mean([costs.attention(p) for costs, p in each], axis=0)
+        grouped = Work(*np.mean([costs.grouped(p) for costs, p in each], axis=0))
 
-        def sample(roles: Sequence[Role], flops: float, in_attention: float) -> Sample:
+        def sample(
+            roles: Sequence[Role], flops: float, in_attention: float, in_experts: float
+        ) -> Sample:
             return Sample(
                 _spent(seconds, owners, roles) / len(layers),
-                product_flops=float(flops - in_attention) * self._tokens,
+                product_flops=float(flops - in_attention - in_experts) * self._tokens,
                 attention_flops=float(in_attention) * self._tokens,
                 values=statistics.fmean(kind.costs.values for kind in layers) * self._tokens,
+                grouped_flops=float(in_experts) * self._tokens,
             )
 
         return (
-            sample([Role.FORWARD], forward, in_forward),
-            sample(_BACKWARD, backward + weights, in_backward),
+            sample([Role.FORWARD], forward, in_forward, grouped.forward),
+            sample(_BACKWARD, backward + weights, in_backward, grouped.backward + grouped.weights),
         )
 
     def _ends(self, seconds: dict[Key, float]) -> tuple[Sample, Sample]:
@@ -169,6 +177,12 @@ class Speeds:
             flops *= self._tokens / len(kind.block.attention)
             return choice.name, flops / probe.attention_seconds(choice.kernel, problem) or None
         return None, None
+
+    def _experts_kernel(self) -> str | None:
+        """The first one's name."""
+        for kernel, problem in self._job.experiment.model.grouped_products(self._job.grid.shape[-1]):
+            return grouped_kernels.choose(kernel, problem, self._real.abstract_device).name
+        return None
 
     def _state_bytes(self) -> int:
         """Weights, gradients and optimizer state, on one device of each stage."""

@@ -99,25 +99,27 @@ def _differentiate(operands: Arrays, tangents: Sequence[Any], **parameters: Any)
 
 
 def _batch(
-    operands: Arrays,
-    axes: Sequence[int | None],
-    *,
-    count: int,
-    aval: Any,
-    push: Callable[..., jax.Array],
-    pull: Callable[..., Any],
-) -> tuple[jax.Array, int]:
-    """Every tangent gains the axis, so that the gradient of one that had none is summed."""
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    mapped: Any, operands: Arrays, axes: Sequence[int | None], **parameters: Any
+) -> tuple[jax.Array, int | None]:
+    """Every tangent gains the axis, so that the gradient of one that had none is summed.
+
+    The axis stays on its mesh axis. Else a `shard_map` in the backward pass would give each device
+    the work of every replica.
+    """
+    if all(axis is None for axis in axes):
+        return _tangent_p.bind(*operands, **parameters), None
+    count, size = parameters["count"], mapped.size
     tangents = [
         jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands[count:], axes[count:], strict=True)
     ]
-    over_axis = functools.partial(jax.vmap, in_axes=(tuple(axes[:count]), 0))
+    over_axis = functools.partial(
+        jax.vmap, in_axes=(tuple(axes[:count]), 0), spmd_axis_name=mapped.spmd_name
+    )
     batched = {
-        "aval": unmapped_aval(size, 0, aval),
-        "push": over_axis(push),
-        "pull": over_axis(pull),
+        "aval": unmapped_aval(size, 0, parameters["aval"]),
+        "push": over_axis(parameters["push"]),
+        "pull": over_axis(parameters["pull"]),
     }
     return _tangent_p.bind(*operands[:count], *tangents, count=count, **batched), 0
 
@@ -127,4 +129,4 @@ _tangent_p.def_abstract_eval(lambda *_, aval, **__: aval)
 mlir.register_lowering(_tangent_p, mlir.lower_fun(_push, multiple_results=False))
 ad.primitive_transposes[_tangent_p] = _pull
 ad.primitive_jvps[_tangent_p] = _differentiate
-batching.primitive_batchers[_tangent_p] = _batch
+batching.fancy_primitive_batchers[_tangent_p] = _batch

@@ -193,6 +193,14 @@ class LanguageModel:
         layers = [self.traced_at(index).shapes for index in range(self.num_layers)]
         return size_of([self.embedding_shapes, layers, self.head_shapes])
 
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token uses. All of the embedding's table counts, as publishers count."""
+        blocks = map(self.traced_at, range(self.num_layers))
+        matrices = (each for block in blocks for each in block.matrices.values())
+        unused = sum(matrix.size * (1 - share) for matrix, share in matrices)
+        return self.num_parameters - round(unused)
+
 
 def _distinct(items: list[Any]) -> list[Any]:
     """By equality, since a kernel of the user's own may have no hash."""

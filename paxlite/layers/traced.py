@@ -122,6 +122,16 @@ class TracedBlock:
         )
 
     @functools.cached_property
+    def matrices(self) -> dict[str, tuple[jax.ShapeDtypeStruct, float]]:
+        """By name, each with the share of it that a token meets."""
+        found = {}
+        for key_path, weight in jax.tree.leaves_with_path(nn.meta.unbox(self.shapes)):
+            if weight.ndim >= 2:
+                owner = self.trace.owner_of(key_path)
+                found[trees.name_of(key_path)] = weight, getattr(owner, "used_share", 1)
+        return found
+
+    @functools.cached_property
     def routers(self) -> dict[str, Router]:
         """By the name of each, which its weights' names start with."""
         owners = self.trace.owners.items()

@@ -14,7 +14,7 @@ from paxlite.layers.fused import stand_in
 from paxlite.optimizer.rule import Optimizer
 from paxlite.planner import sizes
 from paxlite.planner.machine import Machine
-from paxlite.planner.sizes import LAYERS, ROWS, Axes, Bytes
+from paxlite.planner.sizes import LAYERS, ROWS, Axes, Bytes, Traffic
 from paxlite.stages import rehearsal
 from paxlite.stages.executor import Executor
 from paxlite.stages.pipelining import Pipelining
@@ -34,8 +34,7 @@ class Figures(NamedTuple):
     kept: Bytes = sizes.fixed(0)  # What it leaves on the device for a later action.
     offloaded: Bytes = sizes.fixed(0)  # And on the host.
     scratch: Bytes = sizes.fixed(0)
-    gathered: Bytes = sizes.fixed(0)
-    reduced: Bytes = sizes.fixed(0)
+    traffic: Traffic = sizes.NO_TRAFFIC
     first_argument: Bytes = sizes.fixed(0)  # For W, all that has waited for it.
 
 
@@ -51,8 +50,7 @@ class Footprint(NamedTuple):
     host_activations: Any = 0
     waiting: Any = 0
     scratch: tuple[Any, ...] = (0, 0, 0)
-    gathered: tuple[Any, ...] = (0, 0, 0)
-    reduced: tuple[Any, ...] = (0, 0, 0)
+    traffic: tuple[Traffic, ...] = (Traffic(),) * 3
 
     def scaled(self, rows: float = 1, layers: float = 1) -> "Footprint":
         """From `sizes.Bytes` to numbers."""
@@ -90,7 +88,7 @@ class _Estimate(rehearsal.Rehearsal):
         first = {id(leaf): leaf for leaf in jax.tree.leaves(args[:1])}
         self.figures[program.owner, program.role] = Figures(
             *(kept[False], kept[True], walk.scratch(is_kept)),
-            *(walk.gathered, walk.reduced, self.bytes(list(first.values()))),
+            *(walk.traffic, self.bytes(list(first.values()))),
         )
         return [_Result(aval.shape, aval.dtype, axes) for aval, axes in results]
 
@@ -134,12 +132,8 @@ class Rehearsed:
         """Stages that share a program each hold all that enters it and leaves it, not a share."""
         model, mesh = self.executor.model, self.executor.meshes[0].shape
         x_bytes = rows * model.max_seq_len * model.model_dims * model.dtype.itemsize
-        missed = (
-            2
-            * x_bytes
-            / (mesh["replica"] * mesh["data"] * mesh["expert"])
-            * (1 - 1 / mesh["stage"])
-        )
+        x_bytes /= mesh["replica"] * mesh["data"] * mesh["expert"]
+        missed = 2 * x_bytes * (1 - 1 / mesh["stage"])
         owners = {unit.name for unit in self.executor.units if unit.layers}
         for (owner, role), found in self.figures.items():
             if owner in owners and role in (Role.FORWARD, Role.BACKWARD):
@@ -176,8 +170,7 @@ class Rehearsed:
             host_activations=F.offloaded,
             waiting=W.first_argument,
             scratch=tuple(figures.scratch for figures in passes),
-            gathered=tuple(figures.gathered for figures in passes),
-            reduced=tuple(figures.reduced for figures in passes),
+            traffic=tuple(figures.traffic for figures in passes),
         )
 
     @functools.cached_property

@@ -1,6 +1,8 @@
 """The hardware that a plan is for."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 
 from jax.sharding import AbstractDevice
 
@@ -8,9 +10,13 @@ from paxlite.errors import InputError
 from paxlite.hardware import accelerators
 from paxlite.hardware.accelerators import Accelerator
 from paxlite.hardware.mesh import MeshShape
+from paxlite.hardware.sharding import BATCH_AXES
 from paxlite.layers import kernels
+from paxlite.layers.choosing import Choice
+from paxlite.layers.experts import kernels as grouped_kernels
 from paxlite.layers.language_model import LanguageModel
 from paxlite.planner.measurements import Measurements
+from paxlite.planner.sizes import Traffic
 
 # One core. Its speeds are a guess, good enough to compare plans by.
 _CPU = Accelerator(("CPU",), 100e9, 0, 10e9, 5e9, 1e9, 0, 10e9)
@@ -55,9 +61,14 @@ class Machine:
     def device(self) -> AbstractDevice:
         return AbstractDevice(self.accelerator.kinds[-1], 1, self.accelerator.platform)
 
-    def kernels(self, model: LanguageModel) -> list[kernels.Choice]:
+    def kernels(self, model: LanguageModel) -> list[Choice]:
         """What each of the block's attention layers will run here."""
         return [kernels.choose(kernel, problem, self.device) for kernel, problem in model.attention]
+
+    def experts_kernels(self, model: LanguageModel) -> list[Choice]:
+        """And each of its layers of experts."""
+        asked = model.grouped_products(self.mesh.total.model)
+        return [grouped_kernels.choose(kernel, problem, self.device) for kernel, problem in asked]
 
     def excess(self, on_device: float, on_host: float) -> float:
         """How many of these bytes do not fit. A CPU's host memory is its device memory too."""
@@ -68,13 +79,47 @@ class Machine:
     def host_speed(self) -> float:
         return self.measured.host_bytes if self.measured else self.accelerator.host_speed
 
-    def gather_seconds(self, axis: str, size: float) -> float:
-        """To gather an array of `size` bytes along a mesh axis. To sum one takes twice as long."""
-        near, far = getattr(self.mesh.ici, axis), getattr(self.mesh.dcn, axis)
-        if self.measured and axis in self.measured.axis_bytes:
-            return size * (1 - 1 / (near * far)) / self.measured.axis_bytes[axis]
+    def fsdp_seconds(self, traffic: Traffic) -> float:
+        """For the weights' collectives, which run beside the arithmetic."""
+        over_data = self.gather_seconds(traffic.over_data, "data")
+        return over_data + self.gather_seconds(traffic.over_batch, *BATCH_AXES)
+
+    def waiting_seconds(self, traffic: Traffic) -> float:
+        """For the activations', which hold the arithmetic up. A measured layer's time has them."""
+        seconds, measured, total = 0.0, self.measured, self.mesh.total
+        if not (measured and measured.model_axis == total.model):
+            seconds += 2 * self.gather_seconds(traffic.summed, "model")
+        if not (measured and measured.expert_axis == total.expert):
+            seconds += self.gather_seconds(traffic.tokens, "expert")
+            seconds += self._all_to_all_seconds(traffic.slots, "expert")
+            seconds += traffic.rows / self.accelerator.memory_speed
+        return seconds
+
+    def gather_seconds(self, size: float, *axes: str) -> float:
+        """To gather an array of `size` bytes along mesh axes. To sum one takes twice as long."""
+        near, far, measured_speed = self._links(axes)
+        if measured_speed:
+            return size * (1 - 1 / (near * far)) / measured_speed
         within = size * (1 - 1 / near) / self.accelerator.link_speed
         return within + size / near * (1 - 1 / far) / self.accelerator.network_speed
+
+    def _all_to_all_seconds(self, size: float, axis: str) -> float:
+        """Unlike in a gather, no neighbour shares what a device sends to other hosts."""
+        near, far, measured_speed = self._links([axis])
+        if measured_speed:
+            return self.gather_seconds(size, axis)
+        within = size / far * (1 - 1 / near) / self.accelerator.link_speed
+        return within + size * (1 - 1 / far) / self.accelerator.network_speed
+
+    def _links(self, axes: Sequence[str]) -> tuple[int, int, float | None]:
+        """The devices along these in a host or a slice, how many of those, and a measured speed."""
+        axes = [axis for axis in axes if getattr(self.mesh.total, axis) > 1]
+        near = math.prod(getattr(self.mesh.ici, axis) for axis in axes)
+        far = math.prod(getattr(self.mesh.dcn, axis) for axis in axes)
+        speeds = self.measured.axis_bytes if self.measured else {}
+        if axes and all(axis in speeds for axis in axes):
+            return near, far, min(speeds[axis] for axis in axes)
+        return near, far, None
 
     def hop_seconds(self, size: float) -> float:
         """To send `size` bytes to the next stage."""

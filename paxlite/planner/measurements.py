@@ -21,6 +21,7 @@ class Sample:
     product_flops: NonNegative
     attention_flops: NonNegative
     values: float  # How many numbers its other arithmetic goes over.
+    grouped_flops: NonNegative = 0  # The experts', which are not among `product_flops`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Measurements:
     stage_bytes: float | None  # To a neighbouring stage. None if there is none.
     axis_bytes: Mapping[str, float]  # What a device receives in a gather, by the mesh's axis.
     host_bytes: float
+    expert_axis: float = 1  # Its size. The layer's times include the tokens' exchange over it.
+    experts_kernel: str | None = None
 
     def write(self, file: str) -> None:
         text = json.dumps({"version": FORMAT_VERSION} | dataclasses.asdict(self), indent=2)
@@ -78,7 +81,10 @@ class Measurements:
 def _checked(name: str, kind: Any, value: Any) -> Any:
     """`value`, from JSON, as the annotation `kind` wants it. A `float` must be above 0."""
     if kind in (Measurements, Sample):
-        return kind(*(_checked(f.name, f.type, value[f.name]) for f in dataclasses.fields(kind)))
+        fields = dataclasses.fields(kind)
+        defaults = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+        value = defaults | value  # For a file from before those fields.
+        return kind(*(_checked(f.name, f.type, value[f.name]) for f in fields))
     if kind == Mapping[str, float]:
         return {key: _checked(f"{name}.{key}", float, each) for key, each in value.items()}
     if type(value) in (int, float):

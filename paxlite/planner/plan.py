@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from paxlite.experiment import Experiment
@@ -77,17 +78,17 @@ class Plan:
         return self.experiment.pipelining.actions(self.layout, flops), work
 
     def work(self, for_a_token: Work, units: Units) -> Work:
-        """A chunk's seconds. FSDP and offload overlap with the products; the model axis cannot."""
+        """A chunk's seconds. FSDP and offload overlap with the products; other traffic cannot."""
         machine, total = self.machine, _total(units)
         offload = total.host_activations / machine.host_speed
         weights = total.working_weights or total.weights
-        has_sums = machine.measured and machine.measured.model_axis == machine.mesh.total.model
         seconds = []
-        for index, kind in enumerate(Kind):
-            busy = for_a_token[index] * self._microbatch_tokens / self._stage_devices
-            busy += 0 if has_sums else 2 * machine.gather_seconds("model", total.reduced[index])
-            fetching = max(weights, total.gathered[index]) / machine.accelerator.memory_speed
-            gathering = machine.gather_seconds("data", total.gathered[index])
+        for kind, token_seconds, traffic in zip(Kind, for_a_token, total.traffic, strict=True):
+            busy = token_seconds * self._microbatch_tokens / self._stage_devices
+            busy += machine.waiting_seconds(traffic)
+            gathered = traffic.over_data + traffic.over_batch
+            fetching = max(weights, gathered) / machine.accelerator.memory_speed
+            gathering = machine.fsdp_seconds(traffic)
             seconds.append(max(busy, fetching, gathering, offload * (kind is not Kind.WEIGHTS)))
         runs = bool(units), bool(for_a_token.backward), bool(for_a_token.weights)  # Unless frozen.
         return Work(*((s + _DISPATCH_SECONDS) * r for s, r in zip(seconds, runs, strict=True)))
@@ -205,7 +206,7 @@ class Plan:
         if self.machine.measured:  # Its figure covers the sum over the replicas, and any offload.
             return (state + total.host_optimizer) / self.machine.measured.update_bytes
         offload = total.host_optimizer / accelerator.host_speed
-        summing = self.machine.gather_seconds("replica", total.gradients)
+        summing = self.machine.gather_seconds(total.gradients, "replica")
         return 2 * (state / accelerator.memory_speed + offload + summing)
 
     def _chunks_on(self, stage: int) -> list[Units]:
@@ -216,7 +217,4 @@ class Plan:
 
 
 def _total(units: Units) -> Footprint:
-    def add(parts: Any) -> Any:
-        return tuple(map(sum, zip(*parts, strict=True))) if type(parts[0]) is tuple else sum(parts)
-
-    return Footprint(*map(add, zip(*units or [Footprint()], strict=True)))
+    return jax.tree.map(lambda *parts: sum(parts), *units or [Footprint()])

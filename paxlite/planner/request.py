@@ -126,6 +126,8 @@ def _advice(plan: Plan) -> str:
     over = lambda stage: plan.machine.excess(plan.memory[stage].peak, plan.memory[stage].host)
     stage = max(plan.stages, key=over)
     memory, ways = plan.memory[stage], ["add stages, or devices on the data or the model axis"]
+    if plan.machine.mesh.total.expert > 1 and memory.activations + memory.scratch > over(stage):
+        ways.append("move devices from the expert axis to data")
     if memory.optimizer > over(stage) and plan.machine.accelerator.platform != "cpu":
         ways.append("set OFFLOAD_OPTIMIZER")
     if plan.experiment.pipelining.gather_weights_once:

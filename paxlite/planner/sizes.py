@@ -7,7 +7,7 @@ microbatch and with the chunk, so that one trace serves for every size of either
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,9 @@ from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from paxlite import jaxprs
-from paxlite.hardware.sharding import axes_of
+from paxlite.hardware.sharding import BATCH_AXES, axes_of
+from paxlite.layers.experts.mosaic_gpu import MosaicGpuExperts
+from paxlite.layers.experts.ragged import RaggedKernel
 
 ROWS, LAYERS = "rows", "layers"
 
@@ -27,6 +29,18 @@ Bytes = np.ndarray
 # Each of these writes its results to memory. XLA fuses the others into what uses them.
 _KERNELS = {"pallas_call", "ffi_call"}
 _UNFUSED = {"dot_general", "device_put", "scatter-add", "cond", "while", "sort", *_KERNELS}
+# These copy nothing if they keep the array's size.
+_VIEWS = {
+    *("reshape", "squeeze", "broadcast_in_dim", "slice", "copy"),
+    *("name", "reduce_precision", "sharding_constraint"),
+}
+# The collectives that take tokens to their experts and back, each with its field in `Traffic`.
+_COLLECTIVES = {
+    "psum": "summed",
+    "all_gather": "tokens",
+    "reduce_scatter": "tokens",
+    "all_to_all": "slots",
+}
 
 
 def fixed(count: float) -> Bytes:
@@ -43,6 +57,20 @@ def bytes_of(shape: Any, axes: Axes, mesh: Mapping[str, int]) -> Bytes:
     return np.roll(fixed(count), (ROWS in axes) + 2 * (LAYERS in axes))
 
 
+class Traffic(NamedTuple):
+    """The bytes that a program moves, with each array at its largest on one device."""
+
+    over_data: Any = 0  # Weights that FSDP gathers, and their gradients.
+    over_batch: Any = 0  # The same, over `expert` as well.
+    summed: Any = 0  # Activations, over `model`.
+    tokens: Any = 0  # Gathered or scattered over `expert`.
+    slots: Any = 0  # From all to all over `expert`.
+    rows: Any = 0  # The experts', through the device's own memory, whether in use or not.
+
+
+NO_TRAFFIC = Traffic(*(fixed(0) for _ in Traffic._fields))
+
+
 @dataclasses.dataclass(eq=False)
 class _Buffer:
     size: Bytes
@@ -53,6 +81,7 @@ class _Buffer:
 class _Value(NamedTuple):
     axes: Axes = frozenset()
     buffers: frozenset[_Buffer] = frozenset()  # The scratch memory that it is read or made from.
+    place: _Buffer | None = None  # Where it is written after all, if something cannot fuse it.
 
 
 class Walk:
@@ -61,8 +90,9 @@ class Walk:
     def __init__(self, closed: Any, given: Sequence[Axes], mesh: Mapping[str, int]) -> None:
         self._mesh, self._now, self._runs = mesh, 0, fixed(1)
         self._buffers, self._copied, self._gathers = set[_Buffer](), set[_Buffer](), list[_Value]()
-        self.gathered = fixed(0)  # Weights and their gradients, over the data axis.
-        self.reduced = fixed(0)  # Activations, over the model axis.
+        self._masked: dict[frozenset[_Buffer], _Value] = {}
+        self._fsdp = Axes(axis for axis in BATCH_AXES if mesh[axis] > 1)
+        self.traffic = NO_TRAFFIC
         jaxpr = jaxprs.opened(closed)[0]
         needed, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
         self._results = self._jaxpr(needed, [_Value(axes) for axes in given])
@@ -91,9 +121,12 @@ class Walk:
         axes = Axes().union(*(arg.axes for arg in args))
         if name == "scan":
             return self._scan(eqn, args)
-        if name == "shard_map":  # The shapes inside are one device's already.
-            local = [arg._replace(axes=arg.axes.difference(self._mesh)) for arg in args]
-            return [value._replace(axes=axes) for value in self._jaxpr(inner[0], local)]
+        if name == "shard_map":
+            return self._shard_map(eqn, args)
+        if name == jaxprs.GROUPED_PRODUCT:
+            return [self._grouped_product(eqn, args, axes)]
+        if name in _COLLECTIVES:
+            return self._collective(eqn, args, axes)
         if name == "optimization_barrier":
             return self._barrier(args)
         if inner and name not in _UNFUSED and len(inner[0].invars) == len(args):
@@ -102,22 +135,75 @@ class Walk:
         self._read(args)
         if name == "sharding_constraint":
             before, axes = axes, axes_of(eqn.params["sharding"].spec) | axes.difference(self._mesh)
-            if "data" in before - axes and self._mesh["data"] > 1:  # A gather.
-                return [self._gather(eqn.outvars[0], axes - {ROWS})]
+            if over := self._fsdp & before - axes:
+                return [self._gather(eqn.outvars[0], axes - {ROWS}, over)]
         elif name == "dot_general":
             axes = self._product(eqn, args, axes)
         buffers = frozenset().union(*(arg.buffers for arg in args))
         held = sum(buffer.size.sum() for buffer in buffers)
         # An array is also written out as soon as that frees more than it takes.
         is_fused = lambda var: name not in _UNFUSED and self._bytes(var, axes).sum() >= held
-        return [_Value(axes, buffers) if is_fused(v) else self._write(v, axes) for v in eqn.outvars]
+        if name in _VIEWS and eqn.outvars[0].aval.size == eqn.invars[0].aval.size:
+            fused = lambda var: _Value(axes, buffers, args[0].place)
+        else:
+            fused = lambda var: _Value(axes, buffers, self._place(var, axes))
+        return [fused(var) if is_fused(var) else self._write(var, axes) for var in eqn.outvars]
+
+    def _shard_map(self, eqn: JaxprEqn, args: list[_Value]) -> list[_Value]:
+        """The shapes inside are one device's. FSDP gathers a weight on its way in."""
+        local = []
+        for var, arg, spec in zip(eqn.invars, args, eqn.params["in_specs"], strict=True):
+            over = self._fsdp & arg.axes - axes_of(spec)
+            if over and ROWS not in arg.axes:
+                self._read([arg])
+                arg = self._gather(var, arg.axes - over, over)
+            local.append(arg._replace(axes=arg.axes.difference(self._mesh)))
+        results = zip(self._jaxpr(eqn.params["jaxpr"], local), eqn.params["out_specs"], strict=True)
+        return [value._replace(axes=value.axes | axes_of(spec)) for value, spec in results]
+
+    def _grouped_product(self, eqn: JaxprEqn, args: list[_Value], axes: Axes) -> _Value:
+        """Its shapes have every row that the experts could be given."""
+        self._read_whole(args)
+        (result,), gives, kernel = eqn.outvars, eqn.params["gives"], eqn.params["kernel"]
+        arrays: list[Any] = [*eqn.invars, result]
+        for var in arrays:
+            if var.aval.ndim == 2:
+                self._send("rows", var, axes)
+        if gives == "x" and isinstance(kernel, MosaicGpuExperts):  # It transposes by copying.
+            self._write(eqn.invars[0], Axes())
+        if gives != "w":
+            return self._write(result, axes)
+
+        if isinstance(kernel, RaggedKernel):
+            for var, rows in zip(eqn.invars[:2], args, strict=False):
+                self._mask(var, rows)
+        elif arrays[-1].aval.dtype != np.float32:  # Its sums.
+            sums = jax.ShapeDtypeStruct(arrays[-1].aval.shape, np.float32)
+            self._buffers.add(_Buffer(bytes_of(sums, Axes(), self._mesh), self._now, self._now))
+        if over := self._fsdp & {"data"}:
+            return self._gather(result, axes - {ROWS}, over)
+        return self._write(result, axes - {ROWS})
+
+    def _mask(self, var: Any, rows: _Value) -> None:
+        """A copy with its unused rows zeroed. XLA makes it once, together with the original."""
+        sources = frozenset(self._sources(rows))
+        if not sources or sources not in self._masked:
+            since = max((buffer.written for buffer in sources), default=self._now)
+            self._masked[sources] = self._write(var, rows.axes, since)
+        self._read([self._masked[sources]])
+
+    def _collective(self, eqn: JaxprEqn, args: list[_Value], axes: Axes) -> list[_Value]:
+        self._read_whole(args)
+        largest = max((*eqn.invars, *eqn.outvars), key=lambda var: var.aval.size)
+        self._send(_COLLECTIVES[eqn.primitive.name], largest, axes)
+        return [self._write(var, axes) for var in eqn.outvars]
 
     def _barrier(self, args: list[_Value]) -> list[_Value]:
         """One that holds weights' gradients parts two layers of a scan's body, and their gathers.
 
         Where stages share a program, the compiler's figures are nearer if it frees nothing.
         """
-        ends_layer = any("data" in arg.axes and ROWS not in arg.axes for arg in args)
+        ends_layer = any(self._fsdp & arg.axes and ROWS not in arg.axes for arg in args)
         if ends_layer and self._mesh["stage"] == 1:
             self._read(self._gathers)
             self._gathers.clear()
@@ -129,21 +215,27 @@ class Walk:
         weights = [(v, a.axes) for v, a in zip(eqn.invars, args, strict=True) if ROWS not in a.axes]
         if weights and "model" in args[0].axes & args[1].axes:
             axes -= {"model"}
-            self.reduced = self.reduced + self._each_run(self._bytes(result, axes))
+            self._send("summed", result, axes)
         if not weights and len(summed) > 1:  # Over rows and positions: a weight's gradient.
             axes -= {ROWS}
             weights = [(result, axes)]
         for var, own in weights:
-            if "data" in own and self._mesh["data"] > 1:
-                self._gather(var, own - {"data", LAYERS})
+            if over := self._fsdp & own:
+                self._gather(var, own - over - {LAYERS}, over)
         return axes
 
-    def _gather(self, var: Any, axes: Axes) -> _Value:
+    def _gather(self, var: Any, axes: Axes, over: Axes) -> _Value:
+        """A weight as FSDP gathers it `over` some axes, or a gradient before it is scattered."""
         value = self._write(var, axes)
         self._copied.update(value.buffers)
         self._gathers.append(value)
-        self.gathered = self.gathered + self._each_run(self._bytes(var, axes))
+        self._send("over_batch" if "expert" in over else "over_data", var, axes)
         return value
+
+    def _send(self, field: str, var: Any, axes: Axes) -> None:
+        size = self._bytes(var, axes)
+        every_run = self._runs[0] * size + self._runs[2] * np.roll(size, 2)
+        self.traffic = self.traffic._replace(**{field: getattr(self.traffic, field) + every_run})
 
     def _scan(self, eqn: JaxprEqn, args: list[_Value]) -> list[_Value]:
         consts, carry, xs = jaxprs.scan_operands(eqn, args)
@@ -153,7 +245,11 @@ class Walk:
         carry = [value if value.axes else _Value(every) for value in carry]
         # And under `vmap` over the stages, any carry is split among them.
         carry = [value._replace(axes=value.axes | every & {"stage"}) for value in carry]
-        slices = [_Value(x.axes - layers) for x in xs]
+        sliced = jaxprs.scan_operands(eqn, jaxprs.opened(eqn.params["jaxpr"])[0].invars)[2]
+        slices = [
+            _Value(x.axes - layers, place=self._place(var, x.axes - layers))
+            for var, x in zip(sliced, xs, strict=True)
+        ]
         start, outer, earlier, self._gathers = self._now, self._runs, self._gathers, []
         self._runs = np.roll(outer, 2 * len(layers)) * eqn.params["length"]
         results = self._jaxpr(eqn.params["jaxpr"], [*consts, *carry, *slices])
@@ -175,8 +271,23 @@ class Walk:
 
     def _read(self, values: Sequence[_Value]) -> None:
         self._now += 1
-        for buffer in (buffer for value in values for buffer in value.buffers):
+        for buffer in (buffer for value in values for buffer in self._sources(value)):
             buffer.last_read = self._now
+
+    def _sources(self, value: _Value) -> Iterable[_Buffer]:
+        return [value.place] if value.place and value.place in self._buffers else value.buffers
+
+    def _read_whole(self, values: Sequence[_Value]) -> None:
+        """For what fuses none of its operands. Each that is not in memory is written first."""
+        for value in values:
+            if value.place and value.place not in self._buffers:
+                self._read([value])
+                value.place.written = self._now
+                self._buffers.add(value.place)
+        self._read(values)
+
+    def _place(self, var: Any, axes: Axes) -> _Buffer:
+        return _Buffer(self._bytes(var, axes), self._now, self._now)
 
     def _write(self, var: Any, axes: Axes, since: int | None = None) -> _Value:
         buffer = _Buffer(self._bytes(var, axes), self._now if since is None else since, self._now)
@@ -187,9 +298,6 @@ class Walk:
 
     def _bytes(self, var: Any, axes: Axes) -> Bytes:
         return bytes_of(var.aval, axes, self._mesh)
-
-    def _each_run(self, size: Bytes) -> Bytes:
-        return self._runs[0] * size + self._runs[2] * np.roll(size, 2)
 
 
 def is_on_host(aval: Any) -> bool:

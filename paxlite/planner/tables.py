@@ -3,6 +3,7 @@
 from typing import Any
 
 from paxlite import terminal
+from paxlite.layers.language_model import LanguageModel
 from paxlite.planner.plan import Plan
 from paxlite.run import display
 
@@ -24,7 +25,7 @@ def size(count: float) -> str:
 
 
 def as_text(plan: Plan, source: str) -> str:
-    machine, settings = plan.machine, plan.experiment.pipelining
+    machine, model, settings = plan.machine, plan.experiment.model, plan.experiment.pipelining
     rows = (
         [
             *(str(stage), display.contents(plan.layout, stage), str(plan.layout.policy_on(stage))),
@@ -35,7 +36,7 @@ def as_text(plan: Plan, source: str) -> str:
     )
     speeds = "by measured speeds" if machine.measured else "by assumed speeds (see --machine)"
     lines = [
-        f"{plan.experiment.model.num_parameters:,} parameters on {machine.mesh.total.size} x "
+        f"{_parameters(model)} on {machine.mesh.total.size} x "
         f"{machine.accelerator.kinds[0]}, mesh {machine.mesh.total}; {_schedule(plan)} with "
         f"{settings.num_microbatches} microbatches.",
         f"Bytes for one device, {source}. It has {size(machine.device_memory)}, and "
@@ -44,7 +45,8 @@ def as_text(plan: Plan, source: str) -> str:
         f"bubble {plan.timeline.bubble:.1%} of the busy time, recomputation {plan.recomputed:.1%}",
         f"traffic a step: {size(plan.bytes_between_stages)} between stages, "
         f"{size(plan.bytes_to_host)} to and from the host",
-        *dict.fromkeys(f"attention kernel: {k}" for k in machine.kernels(plan.experiment.model)),
+        *dict.fromkeys(f"attention kernel: {k}" for k in machine.kernels(model)),
+        *dict.fromkeys(f"experts' kernel: {k}" for k in machine.experts_kernels(model)),
         f"estimate: {plan.seconds:.3g} s a step, MFU {plan.mfu:.0%}, {speeds}",
         "It does not fit. --search looks for settings that do." if plan.excess else "It fits.",
     ]
@@ -71,10 +73,12 @@ def as_json(plan: Plan) -> dict[str, Any]:
     ]
     return {
         "parameters": plan.experiment.model.num_parameters,
+        "active_parameters": plan.experiment.model.active_parameters,
         "schedule": _schedule(plan),
         "microbatches": plan.experiment.pipelining.num_microbatches,
         "layer_split": [len(chunk.layers) for chunk in plan.layout.chunks],
         "attention_kernel": plan.timing.kernel,
+        "experts_kernel": plan.timing.experts_kernel,
         "fits": not plan.excess,
         "bubble_fraction": plan.timeline.bubble,
         "recomputed_fraction": plan.recomputed,
@@ -84,6 +88,11 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "estimated_mfu": plan.mfu,
         "stages": stages,
     }
+
+
+def _parameters(model: LanguageModel) -> str:
+    total, active = model.num_parameters, model.active_parameters
+    return f"{total:,} parameters" + (f" ({active:,} active)" if active < total else "")
 
 
 def _schedule(plan: Plan) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -21,6 +22,17 @@ _EFFICIENCY = {"gpu": 0.48, "tpu": 0.65, "neuron": 0.35, "cpu": 0.7}
 # to read, and the blockwise kernel launches a dozen small kernels for each tile.
 _ATTENTION = {"splash": 1.0, "mosaic_gpu": 1.0, "cudnn": 0.7}
 _UNFUSED = 0.05
+# The same for the experts. The tile loop fetches an expert's matrix again for each small tile.
+_GROUPED = {"ragged_dot": 1.0, "mosaic_gpu": 1.0}
+_TILED = 0.1
+
+
+class _Flops(NamedTuple):
+    """By the speed that they run at."""
+
+    products: float
+    attention: float = 0
+    grouped: float = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +52,12 @@ class Timing:
         names = (choice.name for choice in self.machine.kernels(self.model))
         return min(names, key=lambda name: _ATTENTION.get(name, _UNFUSED), default=None)
 
+    @functools.cached_property
+    def experts_kernel(self) -> str | None:
+        """The same for the experts."""
+        names = (choice.name for choice in self.machine.experts_kernels(self.model))
+        return min(names, key=lambda name: _GROUPED.get(name, _TILED), default=None)
+
     def chunks(self, layout: Layout) -> list[Work]:
         """Each chunk's. The head goes both ways at once, in the last forward."""
         work = [self.layers(self.trainee.contents(c.layers), c.policy) for c in layout.chunks]
@@ -51,40 +69,48 @@ class Timing:
         return Work.total(Work(*(count * seconds for seconds in one)) for one, count in each)
 
     def _layer(self, costs: Costs, policy: Policy) -> Work:
-        forward, backward, weights = costs.passes(policy)
-        in_forward, in_backward = costs.attention(policy)
+        passes = costs.passes(policy), (*costs.attention(policy), 0), costs.grouped(policy)
+        forward, backward, weights = (
+            _Flops(every - attention - grouped, attention, grouped)
+            for every, attention, grouped in zip(*passes, strict=True)
+        )
         measured, values = self.machine.measured, costs.values
         first, second = (measured.forward, measured.backward) if measured else (None, None)
         return Work(
-            self._seconds(forward - in_forward, in_forward, values, like=first),
-            self._seconds(backward - in_backward, in_backward, values * costs.has_backward, second),
-            self._seconds(weights, 0, 0, like=second),
+            self._seconds(forward, values, like=first),
+            self._seconds(backward, values * costs.has_backward, like=second),
+            self._seconds(weights, 0, like=second),
         )
 
     @property
     def head(self) -> float:
         like = self.machine.measured.head if self.machine.measured else None
-        return self._seconds(self.trainee.head_flops, 0, self.model.vocab_size, like)
+        return self._seconds(_Flops(self.trainee.head_flops), self.model.vocab_size, like)
 
     def embedding(self, tokens: float) -> float:
         """For a whole microbatch, since its gradient is added to the whole table's."""
         if not ((measured := self.machine.measured) and self.trainee.embedding.trained):
             return 0
         values = (tokens + self.model.vocab_size) * self.model.model_dims
-        return self._seconds(0, 0, values, like=measured.embedding)
+        return self._seconds(_Flops(0), values, like=measured.embedding)
 
-    def _seconds(
-        self, products: float, attention: float, values: float, like: Sample | None
-    ) -> float:
+    def _seconds(self, flops: _Flops, values: float, like: Sample | None) -> float:
         """What a measured sample took beyond its products is put down to its other arithmetic."""
-        seconds = products / self._product_speed + attention / self._attention_speed(self.kernel)
-        if not (like and self.machine.measured):
+        seconds = self._in_products(flops, self.kernel, self.experts_kernel)
+        if not (like and (measured := self.machine.measured)):
             return seconds
-        its_speed = self._attention_speed(self.machine.measured.attention_kernel)
-        explained = like.product_flops / self._product_speed + like.attention_flops / its_speed
+        its_flops = _Flops(like.product_flops, like.attention_flops, like.grouped_flops)
+        explained = self._in_products(its_flops, measured.attention_kernel, measured.experts_kernel)
         if explained > like.seconds:
             return seconds * like.seconds / explained
         return seconds + (like.seconds - explained) * values / like.values
+
+    def _in_products(self, flops: _Flops, kernel: str | None, experts_kernel: str | None) -> float:
+        return (
+            flops.products / self._product_speed
+            + flops.attention / self._attention_speed(kernel)
+            + flops.grouped / self._grouped_speed(experts_kernel)
+        )
 
     @property
     def _product_speed(self) -> float:
@@ -101,3 +127,8 @@ class Timing:
         if self.machine.accelerator.platform == "cpu":
             return self._product_speed
         return self._product_speed * _ATTENTION.get(kernel or "", _UNFUSED)
+
+    def _grouped_speed(self, kernel: str | None) -> float:
+        if self.machine.accelerator.platform == "cpu":
+            return self._product_speed
+        return self._product_speed * _GROUPED.get(kernel or "", _TILED)

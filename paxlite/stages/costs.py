@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
+from jax.extend.core import JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from paxlite import jaxprs, trees
@@ -31,13 +33,17 @@ class Costs:
     @functools.cached_property
     def matrix_flops(self) -> float:
         """Forward, in products with the weights."""
-        return sum(2 * matrix.size * share for matrix, share in self._matrices.values())
+        return self._flops_in(self.block.matrices)
+
+    @functools.cached_property
+    def experts_flops(self) -> float:
+        """The part of those that is with the experts that a token has chosen."""
+        return self._flops_in(self.block.stacked)
 
     @functools.cached_property
     def weight_flops(self) -> float:
         """For the gradients of the matrices that are trained."""
-        used = (used for name, used in self._matrices.items() if name in self.trained)
-        return sum(2 * matrix.size * share for matrix, share in used)
+        return self._flops_in(self.trained)
 
     @functools.cached_property
     def useful_flops(self) -> float:
@@ -50,33 +56,41 @@ class Costs:
     @functools.cached_property
     def values(self) -> float:
         """How many numbers the products give. The layer's other work goes over them."""
-        given = (w.size / w.shape[-2] * share for w, share in self._matrices.values())
+        given = (w.size / w.shape[-2] * share for w, share in self.block.matrices.values())
         return sum(given) or self.block.width
 
     def passes(self, policy: Policy) -> Work:
         """What is really computed under a policy, in F, in B and in W."""
-        forward, backward = _traced(self, policy)[0]
+        forward, backward = _traced(self, policy).every
         weights = min(self.weight_flops, backward)
         return Work(max(1, forward), backward - weights, weights)
 
     def attention(self, policy: Policy) -> tuple[float, float]:
         """The part of F's and of B's that is between activations, row by row and head by head."""
-        return _traced(self, policy)[1] if self.block.attention else (0, 0)
+        return _traced(self, policy).batched if self.block.attention else (0, 0)
 
-    @functools.cached_property
-    def _matrices(self) -> dict[str, tuple[jax.ShapeDtypeStruct, float]]:
-        """By name, each with the share of it that a token meets."""
-        found = {}
-        for key_path, weight in jax.tree.leaves_with_path(nn.meta.unbox(self.block.shapes)):
-            if weight.ndim >= 2:
-                owner = self.block.trace.owner_of(key_path)
-                found[trees.name_of(key_path)] = weight, getattr(owner, "used_share", 1)
-        return found
+    def grouped(self, policy: Policy) -> Work:
+        """The part of `passes` that is in the experts' grouped products."""
+        forward, backward = _traced(self, policy).grouped
+        weights = min(self._flops_in(self.trained & self.block.stacked.keys()), backward)
+        return Work(forward, backward - weights, weights)
+
+    def _flops_in(self, names: Container[str]) -> float:
+        """Of one product with each of these weights that is a matrix."""
+        used = (used for name, used in self.block.matrices.items() if name in names)
+        return sum(2 * matrix.size * share for matrix, share in used)
+
+
+class _Products(NamedTuple):
+    """The FLOPs of each kind, forward and backward."""
+
+    every: tuple[float, float]
+    batched: tuple[float, float]
+    grouped: tuple[float, float]
 
 
 @functools.lru_cache(maxsize=256)
-def _traced(costs: Costs, policy: Policy) -> list[tuple[float, float]]:
-    """Forward and backward: in all products, and in the batched ones."""
+def _traced(costs: Costs, policy: Policy) -> _Products:
     block = costs.block
 
     def both_passes(weights: stack.Weights) -> Any:
@@ -92,9 +106,15 @@ def _traced(costs: Costs, policy: Policy) -> list[tuple[float, float]]:
 
     traced = jax.make_jaxpr(both_passes)(nn.meta.unbox(block.shapes)).jaxpr
     first, _ = dce_jaxpr(traced, [i == 0 for i in range(len(traced.outvars))])
-    counts = []
-    for batched_only in (False, True):
-        forward = jaxprs.product_flops(first, batched_only) / block.length
-        both = jaxprs.product_flops(traced, batched_only) / block.length
-        counts.append((forward, (both - forward) * costs.has_backward))
-    return counts
+
+    def flops(counts: Callable[[JaxprEqn], bool]) -> tuple[float, float]:
+        forward, both = (jaxprs.product_flops(j, counts) / block.length for j in (first, traced))
+        return forward, (both - forward) * costs.has_backward
+
+    grouped = flops(jaxprs.is_grouped)
+    # A capacity below 1 leaves fewer rows than choices. Those that it drops count, as in MFU.
+    scale = costs.experts_flops / grouped[0] if grouped[0] else 1
+    routed = grouped[0] * scale, grouped[1] * scale
+    plain = flops(lambda eqn: jaxprs.is_product(eqn) and not jaxprs.is_grouped(eqn))
+    every = plain[0] + routed[0], plain[1] + routed[1]
+    return _Products(every, flops(jaxprs.is_batched), routed)

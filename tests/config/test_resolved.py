@@ -25,8 +25,14 @@ SELECTORS = {
     "llama2_70b.gin": ["tpu-v5e-256", "tpu-v5e-64-4", "tpu-v5p-1024", "gpu-h100-256"],
 }
 TRAINIUM = ["neuron-trn1.32xlarge-32", "neuron-trn2.48xlarge-64"]
+WITH_EXPERTS = {
+    "mixtral_8x7b.gin": ["tpu-v5p-256", "gpu-h100-256"],
+    "qwen3_30b_a3b.gin": ["tpu-v5p-256", "gpu-h100-256"],
+    "deepseek_v3.gin": ["tpu-v5p-1024", "gpu-h100-256"],
+}
 CASES = [(path.name, "") for path in sorted(SHIPPED.glob("*.gin"))]
 CASES += [(name, s) for name, selectors in SELECTORS.items() for s in selectors + TRAINIUM]
+CASES += [(name, s) for name, selectors in WITH_EXPERTS.items() for s in selectors]
 
 
 @pytest.mark.parametrize(("name", "selector"), CASES)
@@ -63,6 +69,20 @@ def test_the_large_models_have_the_published_parameter_counts(name, published):
     count = lambda shapes: sum(leaf.size for leaf in jax.tree.leaves(shapes))
     ends = count([shapes_of(model.init_embedding), shapes_of(model.init_head)])
     assert ends + model.num_layers * count(model.traced_at(0).shapes) == published
+
+
+@pytest.mark.parametrize(
+    ("name", "published", "active_billions"),
+    [
+        ("mixtral_8x7b.gin", 46_702_792_704, 12.9),
+        ("qwen3_30b_a3b.gin", 30_532_122_624, 3.3),
+        ("deepseek_v3.gin", 671_026_419_200, 37.5),
+    ],
+)
+def test_so_have_those_with_experts(name, published, active_billions):
+    model = config.load([name]).experiment.model
+    assert model.num_parameters == published
+    assert model.active_parameters / 1e9 == pytest.approx(active_billions, abs=0.1)
 
 
 def test_macros_override_a_resolved_file():

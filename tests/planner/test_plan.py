@@ -26,6 +26,18 @@ UNLIKE = {
     "ICI_MESH_SHAPE": [2, 1, 2, 1],
     "SHARDING_TOLERANCE": 1,
 }
+EXPERTS = {"DecoderBlock.feed_forward": "@Experts()", "USE_BIAS": False, "SHARDING_TOLERANCE": 1}
+WITH_EXPERTS = {
+    "experts": {
+        "PIPELINE_SCHEDULE": "zero_bubble",
+        "ICI_MESH_SHAPE": {"stage": 2, "expert": 2, "model": 2},
+        "CHECKPOINT_POLICY": "[offload_dots, save_everything]",
+    },
+    "experts with a capacity": {
+        "EXPERT_CAPACITY": 1.0,
+        "ICI_MESH_SHAPE": {"stage": 2, "data": 2, "expert": 2},
+    },
+}
 
 
 def measured(experiment):
@@ -64,6 +76,8 @@ def cases():
         marks = [pytest.mark.slow] * bool(index)
         yield pytest.param(macros, id="-".join(map(str, macros.values())), marks=marks)
     yield pytest.param(UNLIKE | {"PIPELINE_SCHEDULE": "zbv"}, id="unlike", marks=pytest.mark.slow)
+    for name, macros in WITH_EXPERTS.items():
+        yield pytest.param(EXPERTS | macros, id=name, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("macros", list(cases()))
@@ -98,6 +112,9 @@ def test_a_model_of_175_billion_is_planned_with_no_array_and_no_data(paxlite):
         "llama3_8b.gin",
         "qwen3_8b.gin",
         "gemma3_27b.gin",
+        "mixtral_8x7b.gin",
+        "qwen3_30b_a3b.gin",
+        "deepseek_v3.gin",
     ],
 )
 def test_the_shipped_rules_fit_their_hardware(file):
@@ -144,6 +161,20 @@ def test_a_plan_names_its_kernel_and_promises_no_more_than_the_peers_have_measur
     plan = json.loads(out)
     assert (status, plan["attention_kernel"]) == (0, kernel), log
     assert most / 2 < plan["estimated_mfu"] <= most
+
+
+def test_more_experts_add_weights_but_no_work(paxlite):
+    def planned(count):
+        given = ["--gin_file=tiny_moe.gin", f"--gin.NUM_EXPERTS={count}", "--json"]
+        return json.loads(paxlite("plan", *given)[1])
+
+    few, many = planned(8), planned(16)
+    layers, width, hidden = sum(few["layer_split"]), 64, 128
+    routers, experts = layers * 8 * width, layers * 8 * 2 * width * hidden
+    assert many["parameters"] - few["parameters"] == routers + experts
+    assert many["active_parameters"] - few["active_parameters"] == routers
+    assert many["estimated_step_seconds"] == pytest.approx(few["estimated_step_seconds"], rel=0.03)
+    assert few["experts_kernel"] == "tile_loop"
 
 
 def test_a_plan_names_the_users_own_kernel(paxlite):
