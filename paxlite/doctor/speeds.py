@@ -180,7 +180,8 @@ class Speeds:
 
     def _experts_kernel(self) -> str | None:
         """The first one's name."""
-        for kernel, problem in self._job.experiment.model.grouped_products(self._job.grid.shape[-1]):
+        model_ways = self._job.executor.meshes[0].shape["model"]
+        for kernel, problem in self._job.experiment.model.grouped_products(model_ways):
             return grouped_kernels.choose(kernel, problem, self._real.abstract_device).name
         return None
 

@@ -143,7 +143,7 @@ class Rehearsed:
     def replace(self, better: Mapping[Key, Mapping[str, float]]) -> None:
         """Puts the compiler's figures in place of the estimates."""
         for key, found in better.items():
-            exact = {name: sizes.fixed(count) for name, count in found.items()}
+            exact: dict[str, Any] = {name: sizes.fixed(count) for name, count in found.items()}
             self.figures[key] = self.figures[key]._replace(**exact)
 
     def footprint(self, unit: Unit) -> Footprint:

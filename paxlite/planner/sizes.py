@@ -143,7 +143,7 @@ class Walk:
         held = sum(buffer.size.sum() for buffer in buffers)
         # An array is also written out as soon as that frees more than it takes.
         is_fused = lambda var: name not in _UNFUSED and self._bytes(var, axes).sum() >= held
-        if name in _VIEWS and eqn.outvars[0].aval.size == eqn.invars[0].aval.size:
+        if name in _VIEWS and _size(eqn.outvars[0]) == _size(eqn.invars[0]):
             fused = lambda var: _Value(axes, buffers, args[0].place)
         else:
             fused = lambda var: _Value(axes, buffers, self._place(var, axes))
@@ -194,7 +194,7 @@ class Walk:
 
     def _collective(self, eqn: JaxprEqn, args: list[_Value], axes: Axes) -> list[_Value]:
         self._read_whole(args)
-        largest = max((*eqn.invars, *eqn.outvars), key=lambda var: var.aval.size)
+        largest = max((*eqn.invars, *eqn.outvars), key=_size)
         self._send(_COLLECTIVES[eqn.primitive.name], largest, axes)
         return [self._write(var, axes) for var in eqn.outvars]
 
@@ -298,6 +298,10 @@ class Walk:
 
     def _bytes(self, var: Any, axes: Axes) -> Bytes:
         return bytes_of(var.aval, axes, self._mesh)
+
+
+def _size(var: Any) -> int:
+    return var.aval.size
 
 
 def is_on_host(aval: Any) -> bool:

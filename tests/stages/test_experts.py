@@ -98,6 +98,18 @@ def test_w_has_the_experts_weight_gradients_and_b_has_none(policy):
 
 
 @pytest.mark.slow
+def test_a_replica_multiplies_only_its_own_rows():
+    """A device that had every replica's would go through them in one more loop."""
+
+    def loops(**sizes):
+        traces = Traces(**EXPERTS | over(**sizes), NUM_STAGES=1, NUM_MICROBATCHES=1).traces
+        (backward,) = (t for p, t in traces.items() if p.name == "backward" and "layers" in p.owner)
+        return backward.lower().as_text().count("stablehlo.while")
+
+    assert loops(replica=2) == loops(data=2)
+
+
+@pytest.mark.slow
 def test_offload_takes_the_experts_products_to_the_host():
     layers, choices, widening = 2, 2, 2
     peaks = peak_bytes("offload_feed_forward", **EXPERTS | {"NUM_LAYERS": 4})
