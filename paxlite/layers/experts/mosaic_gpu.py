@@ -14,7 +14,7 @@ from jax.sharding import AbstractDevice
 from paxlite.hardware import accelerators
 from paxlite.layers.experts.grouped import GroupedKernel
 from paxlite.layers.experts.ragged import Problem, RaggedKernel
-from paxlite.layers.experts.tile_loop import TileLoop
+from paxlite.layers.experts.tile_loop import ON_AN_ACCELERATOR
 from paxlite.layers.fused import tokamax_library
 
 _TILE = 64  # The kernel fetches 128 bytes of a row at a time, and it transposes some operands.
@@ -22,7 +22,7 @@ _TILE = 64  # The kernel fetches 128 bytes of a row at a time, and it transposes
 
 @dataclasses.dataclass(frozen=True)
 class MosaicGpuExperts(RaggedKernel):
-    fallback: GroupedKernel = TileLoop()
+    fallback: GroupedKernel = ON_AN_ACCELERATOR
 
     name = "mosaic_gpu"
 

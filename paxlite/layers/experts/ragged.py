@@ -12,7 +12,7 @@ from jax.sharding import AbstractDevice
 
 from paxlite.layers.choosing import AcceleratorKernel
 from paxlite.layers.experts.grouped import GroupedKernel
-from paxlite.layers.experts.tile_loop import TileLoop
+from paxlite.layers.experts.tile_loop import ON_AN_ACCELERATOR
 
 # The axes that are summed over, the one that is cut into groups, and the matrices' expert axis.
 _PLAIN = RaggedDotDimensionNumbers((([1], [1]), ([], [])), [0], [0])
@@ -54,7 +54,7 @@ class RaggedKernel(AcceleratorKernel, GroupedKernel):
 
 @dataclasses.dataclass(frozen=True)
 class RaggedDot(RaggedKernel):
-    fallback: GroupedKernel = TileLoop()
+    fallback: GroupedKernel = ON_AN_ACCELERATOR
 
     name = "ragged_dot"
 

@@ -17,6 +17,7 @@ class _Tile(NamedTuple):
     expert: jax.Array
     first: jax.Array
     is_own_R1: jax.Array
+    may_follow: bool  # Whether another tile of that expert can have come before it.
 
     def of(self, rows: jax.Array) -> jax.Array:
         return jax.lax.dynamic_slice_in_dim(
@@ -31,7 +32,7 @@ class TileLoop(GroupedKernel):
     A small tile multiplies slowly, and a large one is partly wasted. Each size is compiled apart.
     """
 
-    tile_sizes: tuple[Size, ...] = (32, 64, 128)
+    tile_sizes: tuple[Size, ...] = (24, 48, 72, 96, 120, 144, 168, 192)
 
     name = "tile_loop"
 
@@ -55,7 +56,9 @@ class TileLoop(GroupedKernel):
     def weight_gradient(self, x_RI: jax.Array, dy_RO: jax.Array, sizes_E: jax.Array) -> jax.Array:
         def add(dw_EIO: jax.Array, tile: _Tile) -> jax.Array:
             x, dy = (jnp.where(tile.is_own_R1, tile.of(rows), 0) for rows in (x_RI, dy_RO))
-            total = dw_EIO[tile.expert] + jnp.dot(x.T, dy, preferred_element_type=jnp.float32)
+            total = jnp.dot(x.T, dy, preferred_element_type=jnp.float32)
+            if tile.may_follow:
+                total += dw_EIO[tile.expert]
             return jax.lax.dynamic_update_index_in_dim(dw_EIO, total, tile.expert, 0)
 
         zeros = jnp.zeros((len(sizes_E), x_RI.shape[1], dy_RO.shape[1]), jnp.float32)
@@ -68,37 +71,45 @@ class TileLoop(GroupedKernel):
         sizes_E: jax.Array,
         rows: int,
     ) -> jax.Array:
-        """One loop for each size, over only the tiles that are in use."""
+        """One loop for each size, from the least, over only the tiles that are in use."""
         ladder = sorted({min(size, rows) for size in self.tile_sizes})
         ends_E, rest_E = sizes_E.cumsum(), sizes_E % ladder[-1]
         for smaller, size in zip([0, *ladder], ladder, strict=False):
             takes_rest_E = (smaller < rest_E) & (rest_E <= size)
             if size < ladder[-1]:
-                result = _loop(step, result, rows, size, ends_E - rest_E, ends_E, takes_rest_E)
+                tiles = _Tiles(size, ends_E - rest_E, ends_E, takes_rest_E, may_follow=False)
             else:
-                tiles_E = sizes_E // size + takes_rest_E
-                result = _loop(step, result, rows, size, ends_E - sizes_E, ends_E, tiles_E)
+                counts_E = sizes_E // size + takes_rest_E
+                tiles = _Tiles(size, ends_E - sizes_E, ends_E, counts_E, may_follow=True)
+            result = tiles.loop(step, result, rows)
         return result
 
 
-def _loop(
-    step: Callable[[jax.Array, _Tile], jax.Array],
-    result: jax.Array,
-    rows: int,
-    size: int,
-    starts_E: jax.Array,
-    ends_E: jax.Array,
-    tiles_E: jax.Array,
-) -> jax.Array:
-    """Over `tiles_E` tiles for each expert, which lie one after another from its `starts_E`."""
-    so_far_E = tiles_E.cumsum()
-    origins_E = starts_E - (so_far_E - tiles_E) * size
+# For where a fused kernel cannot run. An accelerator needs many more rows to be kept busy.
+ON_AN_ACCELERATOR = TileLoop((128, 256, 512, 1024))
 
-    def one_tile(index: jax.Array, result: jax.Array) -> jax.Array:
-        expert = (so_far_E <= index).sum()
-        start = origins_E[expert] + index * size
-        first = jnp.minimum(start, rows - size)  # The last tile cannot reach past the rows.
-        row_R1 = first + jnp.arange(size)[:, None]
-        return step(result, _Tile(expert, first, (start <= row_R1) & (row_R1 < ends_E[expert])))
 
-    return jax.lax.fori_loop(0, so_far_E[-1], one_tile, result)
+class _Tiles(NamedTuple):
+    """Of one size. Each expert has `counts_E`, which lie one after another from its `starts_E`."""
+
+    size: int
+    starts_E: jax.Array
+    ends_E: jax.Array
+    counts_E: jax.Array
+    may_follow: bool
+
+    def loop(
+        self, step: Callable[[jax.Array, _Tile], jax.Array], result: jax.Array, rows: int
+    ) -> jax.Array:
+        so_far_E = self.counts_E.cumsum()
+        origins_E = self.starts_E - (so_far_E - self.counts_E) * self.size
+
+        def one_tile(index: jax.Array, result: jax.Array) -> jax.Array:
+            expert = (so_far_E <= index).sum()
+            start = origins_E[expert] + index * self.size
+            first = jnp.minimum(start, rows - self.size)  # No tile can reach past the rows.
+            row_R1 = first + jnp.arange(self.size)[:, None]
+            is_own_R1 = (start <= row_R1) & (row_R1 < self.ends_E[expert])
+            return step(result, _Tile(expert, first, is_own_R1, self.may_follow))
+
+        return jax.lax.fori_loop(0, so_far_E[-1], one_tile, result)
