@@ -87,5 +87,6 @@ def _flops(product: JaxprEqn) -> int:
         (summed, _), _ = product.params["dimension_numbers"]
         return 2 * math.prod(result) * math.prod(first[axis] for axis in summed)
     # Two of a grouped product's arrays are rows. It counts as if all of those were in use.
-    (rows, inputs), (_, outputs) = (shape for shape in (first, second, result) if len(shape) == 2)
-    return 2 * rows * inputs * outputs
+    sizes = shapes[2]
+    x, y = (shape for shape in (first, second, result) if len(shape) == len(sizes) + 1)
+    return 2 * math.prod(x) * y[-1]

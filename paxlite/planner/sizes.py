@@ -167,7 +167,7 @@ class Walk:
         (result,), gives, kernel = eqn.outvars, eqn.params["gives"], eqn.params["kernel"]
         arrays: list[Any] = [*eqn.invars, result]
         for var in arrays:
-            if var.aval.ndim == 2:
+            if var.aval.ndim == arrays[2].aval.ndim + 1:  # Beside the sizes, so not the matrices.
                 self._send("rows", var, axes)
         if gives == "x" and isinstance(kernel, MosaicGpuExperts):  # It transposes by copying.
             self._write(eqn.invars[0], Axes())

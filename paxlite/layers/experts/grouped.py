@@ -68,7 +68,8 @@ def product(
 
 
 # Of the three arrays in `y = x @ w` or their gradients, it is given two, in this order, and the
-# sizes. It `gives` the third. So its transposes are the same primitive.
+# sizes. It `gives` the third. So its transposes are the same primitive. All may have more axes in
+# front, from `vmap`. Were those taken off outside it, W would hold a copy of what B has already.
 Side = Literal["x", "w", "y"]
 _SIDES: tuple[Side, ...] = ("x", "w", "y")
 _product_p = Primitive(jaxprs.GROUPED_PRODUCT)
@@ -81,6 +82,11 @@ def _bind(kernel: GroupedKernel, gives: Side, *operands: jax.Array) -> jax.Array
 def _run(
     a: jax.Array, b: jax.Array, sizes_E: jax.Array, *, kernel: GroupedKernel, gives: Side
 ) -> jax.Array:
+    if sizes_E.ndim > 1:  # One at a time. In the trainer, a device has just one.
+        one = lambda operands: _run(*operands, kernel=kernel, gives=gives)
+        if len(sizes_E) == 1:
+            return one((a[0], b[0], sizes_E[0]))[None]
+        return jax.lax.map(one, (a, b, sizes_E))
     if gives == "y":
         return kernel.multiply(a, b, sizes_E, transposed=False)
     if gives == "x":
@@ -90,10 +96,10 @@ def _run(
 
 def _result_type(a: Any, b: Any, sizes_E: Any, *, kernel: GroupedKernel, gives: Side) -> Any:
     if gives == "y":
-        return a.update(shape=(a.shape[0], b.shape[2]))
+        return a.update(shape=(*a.shape[:-1], b.shape[-1]))
     if gives == "x":
-        return b.update(shape=(b.shape[0], a.shape[1]))
-    return jax.core.ShapedArray((*sizes_E.shape, a.shape[1], b.shape[1]), a.dtype)
+        return b.update(shape=(*b.shape[:-1], a.shape[-2]))
+    return jax.core.ShapedArray((*sizes_E.shape, a.shape[-1], b.shape[-1]), a.dtype)
 
 
 def _transpose(d_result: Any, *operands: Any, kernel: GroupedKernel, gives: Side) -> list[Any]:
@@ -108,14 +114,12 @@ def _transpose(d_result: Any, *operands: Any, kernel: GroupedKernel, gives: Side
 
 
 def _batch(operands: Arrays, axes: tuple[int | None, ...], **parameters: Any) -> Any:
-    """One at a time, since each has sizes of its own. In the trainer, a device has just one."""
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     leading = [
         jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands, axes, strict=True)
     ]
-    one = lambda each: _product_p.bind(*each, **parameters)
-    return one([x[0] for x in leading])[None] if size == 1 else jax.lax.map(one, leading), 0
+    return _product_p.bind(*leading, **parameters), 0
 
 
 _product_p.def_impl(jax.jit(_run, static_argnames=("kernel", "gives")))

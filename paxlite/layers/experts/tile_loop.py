@@ -50,7 +50,7 @@ class TileLoop(GroupedKernel):
                 y_RO, own, tile.first, 0, allow_negative_indices=False
             )
 
-        zeros = jnp.zeros((len(x_RI), w.shape[1 if transposed else 2]), x_RI.dtype)
+        zeros = _own_zeros((len(x_RI), w.shape[1 if transposed else 2]), x_RI, sizes_E)
         return self._over_tiles(write, zeros, sizes_E, len(x_RI))
 
     def weight_gradient(self, x_RI: jax.Array, dy_RO: jax.Array, sizes_E: jax.Array) -> jax.Array:
@@ -61,8 +61,8 @@ class TileLoop(GroupedKernel):
                 total += dw_EIO[tile.expert]
             return jax.lax.dynamic_update_index_in_dim(dw_EIO, total, tile.expert, 0)
 
-        zeros = jnp.zeros((len(sizes_E), x_RI.shape[1], dy_RO.shape[1]), jnp.float32)
-        return self._over_tiles(add, zeros, sizes_E, len(x_RI)).astype(x_RI.dtype)
+        zeros = _own_zeros((len(sizes_E), x_RI.shape[1], dy_RO.shape[1]), x_RI, sizes_E)
+        return self._over_tiles(add, zeros.astype(jnp.float32), sizes_E, len(x_RI)).astype(x_RI.dtype)
 
     def _over_tiles(
         self,
@@ -113,3 +113,11 @@ class _Tiles(NamedTuple):
             return step(result, _Tile(expert, first, is_own_R1, self.may_follow))
 
         return jax.lax.fori_loop(0, so_far_E[-1], one_tile, result)
+
+
+def _own_zeros(shape: tuple[int, ...], x_RI: jax.Array, sizes_E: jax.Array) -> jax.Array:
+    """They seem to depend on `x_RI`, and so are written just before its loops.
+
+    Of constant zeros, XLA makes one array for all of a program's products, and copies it for each.
+    """
+    return jnp.full(shape, jnp.where(sizes_E[0] < 0, x_RI[0, 0], 0))
