@@ -26,7 +26,7 @@ from tests.stages.test_programs import Traces
 from tests.stages.test_residuals import ACTIVATION, peak_bytes
 
 EXPERTS = {"DecoderBlock.feed_forward": "@Experts()", "NUM_EXPERTS": 4, "NUM_LAYERS": 2}
-EXPERTS |= {"BALANCE_LOSS": 0.1, "SHARDING_TOLERANCE": 1, "TileLoop.tile_sizes": [4, 8]}
+EXPERTS |= {"BALANCE_LOSS": 0.1, "SHARDING_TOLERANCE": 1, "TileLoop.tile_sizes": (4, 8)}
 CAPACITY, BIAS = {"EXPERT_CAPACITY": 1}, {"ROUTER_BIAS_RATE": 0.05}
 BIASES = [f"layers.{layer}.feed_forward.router.bias" for layer in range(2)]
 
