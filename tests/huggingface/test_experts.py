@@ -23,6 +23,11 @@ FLOAT8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [4, 7]}
 UP = "model.layers.1.mlp.experts.{}.up_proj.weight"
 
 
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def random_tensors(config):
     family, a = configs.read(config)
     random = np.random.default_rng(0)
