@@ -18,7 +18,7 @@ class InputError(ValueError):
     """A fault in the config or the data. The command exits with status 2.
 
     `macros` names the settings at fault, so that the config can add the file and line that set
-    them without the code that raises this knowing about gin.
+    them without the code that raises this knowing about gin. One with no macro is `Class.name`.
     """
 
     def __init__(self, message: str, *macros: str) -> None:

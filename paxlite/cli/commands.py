@@ -185,6 +185,11 @@ def bench_checkpoints(given: FlagValues) -> int:
     if given.parameters is not None:
         sizes = checkpoint_bench.sized_model(flags.parameter_count(given.parameters))
     with startup.job(given, given.gin_file, sizes, takes_steps=False) as job:
+        if sizes and any(block.stacked for block in job.experiment.model.distinct_blocks):
+            raise InputError(
+                "--parameters sizes a dense model, but this one has experts. Leave the flag out, "
+                "and size the model with NUM_LAYERS or NUM_EXPERTS."
+            )
         _print_once(checkpoint_bench.run(job, options))
     return 0
 

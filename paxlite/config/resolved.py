@@ -90,19 +90,26 @@ class Config:
         try:
             yield
         except InputError as error:
-            if not error.macros:
+            setters = {binding for name in error.macros if (binding := self._setter(name))}
+            if not setters:
                 raise
-            blamed = sorted({self._setter(m) for m in error.macros}, key=self._history.index)
+            blamed = sorted(setters, key=self._history.index)
             *others, latest = [b for b in blamed if not b.is_default] or blamed[:1]
             named = [b for b in others if b.place != latest.place]
-            if latest.key.name not in error.macros:
+            if {latest.key.name, latest.key.short}.isdisjoint(error.macros):
                 named.append(latest)
             note = "; ".join(f"{b.key.short} is set at {b.place}" for b in named)
             note = note.replace(f"at {syntax.COMMAND_LINE}", "on the command line")
             raise InputError(f"{latest.place}: {error}{f' ({note}.)' if note else ''}") from error
 
-    def _setter(self, macro: str) -> Binding:
-        """The binding that decides what `macro` is for: its own, or one that takes its place."""
+    def _setter(self, macro: str) -> Binding | None:
+        """The binding that decides what `macro` is for: its own, or one that takes its place.
+
+        Given a parameter that has no macro, as `Class.name`, it is the latest in any scope, if any.
+        """
+        if "." in macro:
+            latest_first = reversed(self._history)
+            return next((b for b in latest_first if b.key.short.rpartition("/")[2] == macro), None)
         if macro_key(macro) in self._from_stack and macro != "CHECKPOINT_POLICY":
             macro = STACK.name
         direct = [self._bindings.latest[key] for key in self._wired_to(macro)]

@@ -121,8 +121,9 @@ class MeshSpec:
             return
         could_share = count < total.size and count % (total.size // total.stage) == 0
         if not (could_share and self.share_devices):
+            described = f"{total}{total.legend}," if total.legend else total
             raise InputError(
-                f"the mesh {total}{total.legend}, takes {total.size} devices, but "
+                f"the mesh {described} takes {total.size} devices, but "
                 f"{'NUM_DEVICES is' if self.num_devices else 'there are'} {count}. "
                 "Change the mesh; a -1 takes the devices left over."
                 + (" Or set SHARE_DEVICES, so that stages share devices." if could_share else ""),

@@ -23,8 +23,6 @@ def run(job: Job, output_dir: str, dtype: str | None) -> Path:
     """The folder appears whole or not at all. Without a `dtype`, the weights keep their own."""
     target, data = output_folder.checked(output_dir), job.experiment.data
     own = architecture_of(job.experiment.model)
-    _warn_of_unknown_kernel(job)
-    _warn_of_capacity(job)
     earlier_length, origin = ancestry.trace(job.experiment.checkpointing.init_from)
     if origin and own.differences(origin.architecture.with_rotary_of(own)):
         origin = None
@@ -32,6 +30,8 @@ def run(job: Job, output_dir: str, dtype: str | None) -> Path:
     if origin and not data.vocab_path and not _can_be_of_bytes(origin):
         tokenizer = None
     config = _config(own, origin, tokenizer)
+    _warn_of_unknown_kernel(job)
+    _warn_of_capacity(job)
 
     with output_folder.staged(target) as folder:
         step, dtype = _write_weights(job, folder, config, dtype)

@@ -28,6 +28,7 @@ from tests.stages.test_residuals import ACTIVATION, peak_bytes
 EXPERTS = {"DecoderBlock.feed_forward": "@Experts()", "NUM_EXPERTS": 4, "NUM_LAYERS": 2}
 EXPERTS |= {"BALANCE_LOSS": 0.1, "SHARDING_TOLERANCE": 1, "TileLoop.tile_sizes": (4, 8)}
 CAPACITY, BIAS = {"EXPERT_CAPACITY": 1}, {"ROUTER_BIAS_RATE": 0.05}
+TINY = "--gin_file=tiny_moe.gin"
 BIASES = [f"layers.{layer}.feed_forward.router.bias" for layer in range(2)]
 
 
@@ -185,3 +186,22 @@ def test_what_cannot_be_meant_is_refused(macros, message):
 def test_a_dense_model_cannot_have_the_axis():
     with pytest.raises(InputError, match="expert axis is 2, but the model has no experts"):
         plain.experiment(**over(expert=2))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ([TINY, "--gin.Experts.num_groups=3"], "Experts.num_groups is 3"),
+        ([TINY, "--gin.Experts.groups_per_token=2"], "Experts.num_groups is only 1"),
+        ([TINY, "--gin.Experts.hidden_dims=33", "--gin.ICI_MESH_SHAPE=[2,1,1,2]"], "dims is 33"),
+        (["--gin_file=tiny.gin", "--gin.BALANCE_LOSS=0.1"], "put moe.gin after the model's file"),
+    ],
+)
+def test_a_refusal_gives_the_place(paxlite, given, message):
+    status, _, log = paxlite("plan", *given)
+    assert (status, "command line" in log, message in log) == (2, True, True), log
+
+
+def test_the_checkpoint_benchmark_does_not_size_experts(paxlite):
+    status, _, log = paxlite("checkpoint_bench", TINY, "--parameters=1M")
+    assert (status, "sizes a dense model" in log) == (2, True)

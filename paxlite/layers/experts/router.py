@@ -132,15 +132,21 @@ class Router(nn.Module):
             raise InputError(
                 f"Experts.num_groups is {groups}, which does not divide NUM_EXPERTS, {experts}. "
                 "Give each group the same number of experts.",
-                "NUM_EXPERTS",
+                *("Experts.num_groups", "NUM_EXPERTS"),
+            )
+        if self.groups_per_token > groups:
+            raise InputError(
+                f"Experts.groups_per_token is {self.groups_per_token}, but Experts.num_groups is "
+                f"only {groups}. Cut the experts into more groups, or choose within fewer.",
+                *("Experts.groups_per_token", "Experts.num_groups"),
             )
         fewest = -(-choices * groups // experts)
-        if not fewest <= self.groups_per_token <= groups:
+        if self.groups_per_token < fewest:
             raise InputError(
                 f"Experts.groups_per_token is {self.groups_per_token}, but a token chooses "
                 f"{choices} experts (EXPERTS_PER_TOKEN), and Experts.num_groups is {groups}, with "
                 f"{experts // groups} in each. Give from {fewest} to {groups}, or None for all.",
-                *("EXPERTS_PER_TOKEN", "NUM_EXPERTS"),
+                *("Experts.groups_per_token", "Experts.num_groups", "EXPERTS_PER_TOKEN"),
             )
 
 

@@ -62,7 +62,8 @@ class TileLoop(GroupedKernel):
             return jax.lax.dynamic_update_index_in_dim(dw_EIO, total, tile.expert, 0)
 
         zeros = _own_zeros((len(sizes_E), x_RI.shape[1], dy_RO.shape[1]), x_RI, sizes_E)
-        return self._over_tiles(add, zeros.astype(jnp.float32), sizes_E, len(x_RI)).astype(x_RI.dtype)
+        sums_EIO = self._over_tiles(add, zeros.astype(jnp.float32), sizes_E, len(x_RI))
+        return sums_EIO.astype(x_RI.dtype)
 
     def _over_tiles(
         self,
