@@ -90,7 +90,7 @@ class Config:
         try:
             yield
         except InputError as error:
-            setters = {binding for name in error.macros if (binding := self._setter(name))}
+            setters = {binding for name in error.macros if (binding := self._blamed(name))}
             if not setters:
                 raise
             blamed = sorted(setters, key=self._history.index)
@@ -102,14 +102,15 @@ class Config:
             note = note.replace(f"at {syntax.COMMAND_LINE}", "on the command line")
             raise InputError(f"{latest.place}: {error}{f' ({note}.)' if note else ''}") from error
 
-    def _setter(self, macro: str) -> Binding | None:
-        """The binding that decides what `macro` is for: its own, or one that takes its place.
+    def _blamed(self, name: str) -> Binding | None:
+        """For a parameter that has no macro, `Class.name`, it is the latest in any scope."""
+        if "." not in name:
+            return self._setter(name)
+        latest_first = reversed(self._history)
+        return next((b for b in latest_first if b.key.short.rpartition("/")[2] == name), None)
 
-        Given a parameter that has no macro, as `Class.name`, it is the latest in any scope, if any.
-        """
-        if "." in macro:
-            latest_first = reversed(self._history)
-            return next((b for b in latest_first if b.key.short.rpartition("/")[2] == macro), None)
+    def _setter(self, macro: str) -> Binding:
+        """The binding that decides what `macro` is for: its own, or one that takes its place."""
         if macro_key(macro) in self._from_stack and macro != "CHECKPOINT_POLICY":
             macro = STACK.name
         direct = [self._bindings.latest[key] for key in self._wired_to(macro)]
