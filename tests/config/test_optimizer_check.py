@@ -11,6 +11,7 @@ from optax import contrib
 
 from paxlite.config import names, optimizer_check
 from paxlite.errors import InputError
+from paxlite.optimizer.groups import NO_EXPERTS
 from paxlite.optimizer.rule import Optimizer
 from paxlite.optimizer.schedules import WarmupCosine
 
@@ -28,8 +29,9 @@ def verdict(monkeypatch):
         warning = lambda message, *values: said.append(message % values)
         monkeypatch.setattr(optimizer_check.logger, "warning", warning)
         optimizer = Optimizer(factory, WarmupCosine(1e-3, 1, 10), weight_decay=0.1)
+        owners = {"a layer": LAYER} | parts
         try:
-            optimizer_check.check(optimizer, {"a layer": LAYER} | parts)
+            optimizer_check.check(optimizer, owners, dict.fromkeys(owners, NO_EXPERTS))
         except InputError as error:
             return f"refused: {error}"
         return "\n".join(said)

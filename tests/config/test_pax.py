@@ -98,7 +98,7 @@ def test_each_binding_takes_effect(tmp_path):
     assert (model.dtype, model.block.feed_forward.activation.__name__) == ("float32", "gelu")
     assert (training.max_steps, training.eval_interval_steps) == (50, 2)
     assert (experiment.optimizer.clip_norm, experiment.data.rows_per_step(4)) == (3, 4)
-    assert list(experiment.mesh_shape().total) == [2, 1, 1, 2]
+    assert experiment.mesh_shape().total.as_given == [2, 1, 1, 2]
 
 
 @pytest.mark.parametrize(("caps", "expected"), [((30, 50.0), (30, 50)), ((0, 0.0), (None, None))])

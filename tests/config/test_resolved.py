@@ -87,7 +87,7 @@ def test_so_have_those_with_experts(name, published, active_billions):
 
 def test_macros_override_a_resolved_file():
     experiment = config.load([str(GOLDEN / "gpt3_126m.gin")], ["NUM_STAGES = 2"]).experiment
-    assert list(experiment.mesh_shape().total) == [2, 1, 1, 2]
+    assert experiment.mesh_shape().total.as_given == [2, 1, 1, 2]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

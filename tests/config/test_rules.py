@@ -55,7 +55,7 @@ def test_a_fault_in_the_rules_or_the_selector(paxlite, file, argument, message):
 @pytest.mark.parametrize("selector", ["neuron-trn2.48xlarge-64", "neuron-trn2n.48xlarge-64"])
 def test_trainium_2_gets_fsdp_with_four_way_tensor_parallelism(selector):
     experiment = config.load(["llama2_7b.gin"], mesh_selector=selector).experiment
-    assert list(experiment.mesh_shape().total) == [1, 1, 16, 4]
+    assert experiment.mesh_shape().total.as_given == [1, 1, 16, 4]
     assert not experiment.pipelining.scan_layers
     assert not experiment.model.block.attention.fused_qkv
 

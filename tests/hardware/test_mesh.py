@@ -30,7 +30,7 @@ class Gpu:
     ],
 )
 def test_the_shape_of_two_stages(spec, devices, total):
-    assert list(spec.resolve(2, devices).total) == total
+    assert spec.resolve(2, devices).total.as_given == total
 
 
 @pytest.mark.parametrize(("devices", "hint"), [(1, "SHARE_DEVICES"), (3, "a -1 takes")])
