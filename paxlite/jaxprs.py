@@ -79,14 +79,18 @@ def product_flops(jaxpr: Jaxpr, counts: Callable[[JaxprEqn], bool] = is_product)
     return sum(runs * _flops(eqn) for eqn, runs in equations(jaxpr) if counts(eqn))
 
 
+def rows_of(grouped: JaxprEqn) -> list[Any]:
+    """Of a grouped product's operands and result, the two that are rows, not matrices or sizes."""
+    arrays: list[Any] = [*grouped.invars, *grouped.outvars]
+    _, _, sizes, _ = arrays
+    return [array for array in arrays if array.aval.ndim == sizes.aval.ndim + 1]
+
+
 def _flops(product: JaxprEqn) -> int:
-    arrays = *product.invars, *product.outvars
-    shapes: list[Sequence[int]] = [getattr(array.aval, "shape", ()) for array in arrays]
-    first, second, *_, result = shapes
-    if product.primitive is primitives.dot_general_p:
-        (summed, _), _ = product.params["dimension_numbers"]
-        return 2 * math.prod(result) * math.prod(first[axis] for axis in summed)
-    # Two of a grouped product's arrays are rows. It counts as if all of those were in use.
-    sizes = shapes[2]
-    x, y = (shape for shape in (first, second, result) if len(shape) == len(sizes) + 1)
-    return 2 * math.prod(x) * y[-1]
+    if is_grouped(product):  # It counts as if all its rows were in use.
+        x, y = (rows.aval for rows in rows_of(product))
+        return 2 * x.size * y.shape[-1]
+    arrays: list[Any] = [*product.invars, *product.outvars]
+    first, _, result = (array.aval for array in arrays)
+    (summed, _), _ = product.params["dimension_numbers"]
+    return 2 * result.size * math.prod(first.shape[axis] for axis in summed)

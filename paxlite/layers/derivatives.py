@@ -98,6 +98,14 @@ def _differentiate(operands: Arrays, tangents: Sequence[Any], **parameters: Any)
     return jax.jvp(functools.partial(_push, **parameters), tuple(operands), along)
 
 
+def mapped_axis_first(arrays: Arrays, axes: Sequence[int | None], size: int) -> list[jax.Array]:
+    """For a primitive's rule under `vmap`. An array that lacks the axis gains it."""
+    return [
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(arrays, axes, strict=True)
+    ]
+
+
 def _batch(
     mapped: Any, operands: Arrays, axes: Sequence[int | None], **parameters: Any
 ) -> tuple[jax.Array, int | None]:
@@ -109,10 +117,7 @@ def _batch(
     if all(axis is None for axis in axes):
         return _tangent_p.bind(*operands, **parameters), None
     count, size = parameters["count"], mapped.size
-    tangents = [
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(operands[count:], axes[count:], strict=True)
-    ]
+    tangents = mapped_axis_first(operands[count:], axes[count:], size)
     over_axis = functools.partial(
         jax.vmap, in_axes=(tuple(axes[:count]), 0), spmd_axis_name=mapped.spmd_name
     )

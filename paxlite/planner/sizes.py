@@ -123,7 +123,7 @@ class Walk:
             return self._scan(eqn, args)
         if name == "shard_map":
             return self._shard_map(eqn, args)
-        if name == jaxprs.GROUPED_PRODUCT:
+        if jaxprs.is_grouped(eqn):
             return [self._grouped_product(eqn, args, axes)]
         if name in _COLLECTIVES:
             return self._collective(eqn, args, axes)
@@ -164,11 +164,10 @@ class Walk:
     def _grouped_product(self, eqn: JaxprEqn, args: list[_Value], axes: Axes) -> _Value:
         """Its shapes have every row that the experts could be given."""
         self._read_whole(args)
-        (result,), gives, kernel = eqn.outvars, eqn.params["gives"], eqn.params["kernel"]
-        arrays: list[Any] = [*eqn.invars, result]
-        for var in arrays:
-            if var.aval.ndim == arrays[2].aval.ndim + 1:  # Beside the sizes, so not the matrices.
-                self._send("rows", var, axes)
+        result: Any = eqn.outvars[0]
+        gives, kernel = eqn.params["gives"], eqn.params["kernel"]
+        for var in jaxprs.rows_of(eqn):
+            self._send("rows", var, axes)
         if gives == "x" and isinstance(kernel, MosaicGpuExperts):  # It transposes by copying.
             self._write(eqn.invars[0], Axes())
         if gives != "w":
@@ -177,8 +176,8 @@ class Walk:
         if isinstance(kernel, RaggedKernel):
             for var, rows in zip(eqn.invars[:2], args, strict=False):
                 self._mask(var, rows)
-        elif arrays[-1].aval.dtype != np.float32:  # Its sums.
-            sums = jax.ShapeDtypeStruct(arrays[-1].aval.shape, np.float32)
+        elif result.aval.dtype != np.float32:  # Its sums.
+            sums = jax.ShapeDtypeStruct(result.aval.shape, np.float32)
             self._buffers.add(_Buffer(bytes_of(sums, Axes(), self._mesh), self._now, self._now))
         if over := self._fsdp & {"data"}:
             return self._gather(result, axes - {ROWS}, over)

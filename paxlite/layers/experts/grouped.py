@@ -9,13 +9,12 @@ import functools
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from paxlite import jaxprs
-from paxlite.layers.derivatives import Arrays, with_backward
+from paxlite.layers.derivatives import Arrays, mapped_axis_first, with_backward
 from paxlite.layers.experts.ways import Ways, on_each_device
 
 
@@ -115,11 +114,7 @@ def _transpose(d_result: Any, *operands: Any, kernel: GroupedKernel, gives: Side
 
 def _batch(operands: Arrays, axes: tuple[int | None, ...], **parameters: Any) -> Any:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    leading = [
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(operands, axes, strict=True)
-    ]
-    return _product_p.bind(*leading, **parameters), 0
+    return _product_p.bind(*mapped_axis_first(operands, axes, size), **parameters), 0
 
 
 _product_p.def_impl(jax.jit(_run, static_argnames=("kernel", "gives")))
