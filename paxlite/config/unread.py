@@ -50,7 +50,8 @@ def _reason(
         return " STACK gives it: change the stack, or set STACK to None."
     if not key.target:
         if users := dict.fromkeys(b.key.short for b in history if Macro(key.name) in parts_of(b)):
-            if all(user.startswith("Experts.") for user in users):
+            has_experts = any(b.key.short.startswith("Experts.") for b in read)
+            if all(user.startswith("Experts.") for user in users) and not has_experts:
                 return " It is for experts. Remove it, or put moe.gin after the model's file."
             return (
                 f" It is for {', '.join(users)}, which this run binds directly or does not have. "

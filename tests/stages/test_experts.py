@@ -194,6 +194,7 @@ def test_a_dense_model_cannot_have_the_axis():
         ([TINY, "--gin.Experts.num_groups=3"], "Experts.num_groups is 3"),
         ([TINY, "--gin.Experts.groups_per_token=2"], "Experts.num_groups is only 1"),
         ([TINY, "--gin.Experts.hidden_dims=33", "--gin.ICI_MESH_SHAPE=[2,1,1,2]"], "dims is 33"),
+        ([TINY, "--gin.Experts.num_experts=4", "--gin.NUM_EXPERTS=16"], "this run binds directly"),
         (["--gin_file=tiny.gin", "--gin.BALANCE_LOSS=0.1"], "put moe.gin after the model's file"),
     ],
 )
