@@ -30,6 +30,15 @@ class Accelerator(NamedTuple):
     cuda_generation: int | None = None  # The first number of a GPU's compute capability.
 
     @property
+    def eight_bits(self) -> tuple[str, ...]:
+        """The values of `PRODUCT_DTYPE` that its matrix units multiply."""
+        if self.cuda_generation:
+            return ("int8", "float8") if self.cuda_generation >= 9 else ("int8",)
+        if self.platform == "tpu":
+            return ("float8",) if self.kinds[0] == "TPU7x" else ("int8",)
+        return ()
+
+    @property
     def platform(self) -> str:
         if self.cuda_generation:
             return "gpu"

@@ -8,6 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from paxlite.errors import Count, InputError, Positive, Size
 from paxlite.hardware.sharding import constrain
+from paxlite.layers.eight_bits import ProductDtype
 from paxlite.layers.kernels import Kernel, PlatformAttention, Problem, with_cap
 from paxlite.layers.linear import Linear, fused
 from paxlite.layers.positions import Rotary
@@ -16,7 +17,7 @@ from paxlite.layers.positions import Rotary
 class SelfAttention(nn.Module):
     """What attention layers share: they differ only in how they make queries, keys and values.
 
-    Each has the attributes `kernel`, `window`, `soft_cap` and `init_std`.
+    Each has the attributes `kernel`, `window`, `soft_cap`, `init_std` and `product_dtype`.
     """
 
     @nn.nowrap
@@ -65,9 +66,15 @@ class SelfAttention(nn.Module):
         return context_BTNH[..., :value_width]
 
     @nn.nowrap
+    def _linear(
+        self, name: str, inputs: int, outputs: int, axes: tuple[str, str], use_bias: bool = False
+    ) -> Linear:
+        return Linear(inputs, outputs, axes, use_bias, self.init_std, self.product_dtype, name=name)
+
+    @nn.nowrap
     def _out(self, context_BTNH: jax.Array, model_dims: int, use_bias: bool) -> jax.Array:
         B, T, N, H = context_BTNH.shape
-        out = Linear(N * H, model_dims, ("heads", "width"), use_bias, self.init_std, name="out")
+        out = self._linear("out", N * H, model_dims, ("heads", "width"), use_bias)
         y_BTD = constrain(out(context_BTNH.reshape(B, T, N * H)), "batch", None, None)
         return checkpoint_name(y_BTD, "out_proj")
 
@@ -91,6 +98,7 @@ class Attention(SelfAttention):
             True is `nn.RMSNorm()`.
         query_scale: what a query's product with a key is multiplied by. None: `H ** -0.5`.
         soft_cap: each scaled product `s` becomes `soft_cap * tanh(s / soft_cap)`.
+        product_dtype: of the operands of the four projections. The kernel's are not rounded.
     """
 
     num_heads: Count | None
@@ -106,9 +114,10 @@ class Attention(SelfAttention):
     qk_norm: bool | nn.Module = False
     query_scale: Positive | None = None
     soft_cap: Positive | None = None
+    product_dtype: ProductDtype | None = None
 
     not_the_model = (
-        *("init_std", "fused_qkv", "kernel"),
+        *("init_std", "fused_qkv", "kernel", "product_dtype"),
         # Any of these may be None, so a checkpoint records `head_shape` in their place.
         *("num_heads", "num_kv_heads", "dims_per_head"),
     )
@@ -153,7 +162,7 @@ class Attention(SelfAttention):
 
         has_bias = self.use_bias or self.qkv_bias
         linears = [
-            Linear(D, heads * H, ("width", "heads"), has_bias, self.init_std, name=name)
+            self._linear(name, D, heads * H, ("width", "heads"), has_bias)
             for name, heads in (("query", N), ("key", K), ("value", K))
         ]
         qkv = fused(linears, x_BTD, K) if self.fused_qkv else [f(x_BTD) for f in linears]

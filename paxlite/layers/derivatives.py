@@ -24,13 +24,16 @@ Backward = Callable[[Arrays, jax.Array], Sequence[jax.Array | None]]
 _tangent_p = Primitive("tangent")
 
 
-def with_backward(forward: Forward, backward: Backward) -> Callable[..., jax.Array]:
+def with_backward(
+    forward: Forward, backward: Backward, exact: Callable[..., jax.Array] | None = None
+) -> Callable[..., jax.Array]:
     """A function of arrays, from its two passes.
 
     Args:
         forward: gives the result, and what the backward pass needs besides the inputs.
         backward: is given those residuals, inputs first, and the result's gradient. It gives each
             input's gradient, or None for one of integers.
+        exact: if `forward` rounds its inputs, what it stands for. Forward mode differentiates that.
     """
 
     def result_of(*inputs: jax.Array) -> jax.Array:
@@ -41,7 +44,7 @@ def with_backward(forward: Forward, backward: Backward) -> Callable[..., jax.Arr
 
         def push(residuals: Arrays, tangents: Arrays) -> jax.Array:
             given = dict(enumerate(residuals[: len(inputs)]))
-            of_varying = lambda changed: result_of(*(given | changed).values())
+            of_varying = lambda changed: (exact or result_of)(*(given | changed).values())
             at, along = {i: given[i] for i in varying}, dict(zip(varying, tangents, strict=True))
             return jax.jvp(of_varying, [at], [along])[1]
 

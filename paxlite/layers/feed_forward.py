@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from paxlite.errors import Positive, Size
 from paxlite.hardware.sharding import constrain
+from paxlite.layers.eight_bits import ProductDtype
 from paxlite.layers.linear import Linear
 
 
@@ -21,15 +22,17 @@ class FeedForward(nn.Module):
     gated: bool = False
     use_bias: bool = False
     init_std: Positive = 0.02
+    product_dtype: ProductDtype | None = None
 
-    not_the_model = ("init_std",)
+    not_the_model = ("init_std", "product_dtype")
 
     @nn.compact
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
         D, F = x_BTD.shape[-1], self.hidden_dims
+        settings = self.use_bias, self.init_std, self.product_dtype
 
         def widen(name: str) -> jax.Array:
-            linear = Linear(D, F, ("width", "hidden"), self.use_bias, self.init_std, name=name)
+            linear = Linear(D, F, ("width", "hidden"), *settings, name=name)
             return checkpoint_name(constrain(linear(x_BTD), "batch", None, "hidden"), "ffn1")
 
         # Keeps its inputs for the backward pass, not the several arrays that it makes on the way.
@@ -38,5 +41,5 @@ class FeedForward(nn.Module):
             return math.prod(up_BTF, start=self.activation(first_BTF))
 
         hidden_BTF = activate(widen("gate"), widen("up")) if self.gated else activate(widen("up"))
-        down = Linear(F, D, ("hidden", "width"), self.use_bias, self.init_std, name="down")
+        down = Linear(F, D, ("hidden", "width"), *settings, name="down")
         return checkpoint_name(constrain(down(hidden_BTF), "batch", None, None), "ffn2")

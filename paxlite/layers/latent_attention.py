@@ -11,8 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 from paxlite.errors import Count, InputError, NonNegative, Positive, Size
 from paxlite.hardware.sharding import constrain
 from paxlite.layers.attention import SelfAttention
+from paxlite.layers.eight_bits import ProductDtype
 from paxlite.layers.kernels import Kernel, PlatformAttention
-from paxlite.layers.linear import Linear
 from paxlite.layers.positions import Rotary, YarnScaling
 
 
@@ -40,10 +40,11 @@ class LatentAttention(SelfAttention):
     epsilon: NonNegative = 1e-6
     init_std: Positive = 0.02
     kernel: Kernel = PlatformAttention()
+    product_dtype: ProductDtype | None = None
 
     window = None
     soft_cap = None
-    not_the_model = ("init_std", "kernel")
+    not_the_model = ("init_std", "kernel", "product_dtype")
 
     @nn.nowrap
     def head_shape(self, model_dims: int) -> tuple[int, int, int]:
@@ -97,8 +98,7 @@ class LatentAttention(SelfAttention):
     @nn.nowrap
     def _down(self, name: str, x_BTD: jax.Array, width: int) -> jax.Array:
         """The `model` axis shares the product, and then gathers it, since every head reads all."""
-        axes = ("width", "hidden")
-        linear = Linear(x_BTD.shape[-1], width, axes, False, self.init_std, name=f"{name}_down")
+        linear = self._linear(f"{name}_down", x_BTD.shape[-1], width, ("width", "hidden"))
         return constrain(linear(x_BTD), "batch", None, None)
 
     @nn.nowrap
@@ -108,7 +108,7 @@ class LatentAttention(SelfAttention):
     @nn.nowrap
     def _to_heads(self, name: str, x_BTR: jax.Array, width: int) -> jax.Array:
         (B, T, R), N = x_BTR.shape, self.num_heads
-        linear = Linear(R, N * width, ("width", "heads"), False, self.init_std, name=name)
+        linear = self._linear(name, R, N * width, ("width", "heads"))
         return constrain(linear(x_BTR).reshape(B, T, N, width), "batch", None, "heads", None)
 
     @nn.nowrap

@@ -1,5 +1,6 @@
 """The projection that every layer is made of."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from paxlite.layers import eight_bits
 from paxlite.layers.derivatives import Arrays, with_backward
+from paxlite.layers.eight_bits import ProductDtype
 
 
 def matrix_init(std: float, *axes: str | None) -> nn.initializers.Initializer:
@@ -17,32 +20,40 @@ def matrix_init(std: float, *axes: str | None) -> nn.initializers.Initializer:
 
 
 def product(
-    x: jax.Array, matrix: jax.Array, dtype: DTypeLike, transposed: bool = False
+    x: jax.Array,
+    matrix: jax.Array,
+    dtype: DTypeLike,
+    transposed: bool = False,
+    product_dtype: ProductDtype | None = None,
 ) -> jax.Array:
-    """`x @ matrix`, or `x @ matrix.T`, as `dtype`.
+    """`x @ matrix`, or `x @ matrix.T`, as `dtype`. `product_dtype` is the operands' in both passes.
 
     For the matrix's gradient, XLA on CPU transposes the left operand, slowly if it has yet to be
     computed. JAX's own rule always puts the result's gradient there. This puts the narrower one.
     """
 
+    def tensordot(a: jax.Array, b: jax.Array, axes: list[list[int]], dtype: DTypeLike) -> jax.Array:
+        if product_dtype:
+            return eight_bits.tensordot(a, b, axes, product_dtype, dtype)
+        return jnp.tensordot(a, b, axes, preferred_element_type=dtype)
+
+    def multiply(x: jax.Array, matrix: jax.Array, dtype: DTypeLike, transposed: bool) -> jax.Array:
+        rows = x.reshape(-1, x.shape[-1])  # Or XLA would make a transposed copy of the matrix.
+        return tensordot(rows, matrix, [[1], [int(transposed)]], dtype).reshape(*x.shape[:-1], -1)
+
     def forward(x: jax.Array, matrix: jax.Array) -> tuple[jax.Array, Arrays]:
-        return _multiply(x, matrix, dtype, transposed), ()
+        return multiply(x, matrix, dtype, transposed), ()
 
     def backward(operands: Arrays, dy: jax.Array) -> Arrays:
         x, matrix = operands
         dy = dy.astype(x.dtype)
         narrow, wide = (x, dy) if x.shape[-1] <= dy.shape[-1] else (dy, x)
-        d_matrix = jnp.tensordot(narrow, wide, axes=[tuple(range(x.ndim - 1))] * 2)
+        d_matrix = tensordot(narrow, wide, [list(range(x.ndim - 1))] * 2, x.dtype)
         d_matrix = d_matrix.T if (narrow is x) == transposed else d_matrix
-        return _multiply(dy, matrix, x.dtype, not transposed), d_matrix
+        return multiply(dy, matrix, x.dtype, not transposed), d_matrix
 
-    return with_backward(forward, backward)(x, matrix)
-
-
-def _multiply(x: jax.Array, matrix: jax.Array, dtype: DTypeLike, transposed: bool) -> jax.Array:
-    rows = x.reshape(-1, x.shape[-1])  # Or XLA would make a transposed copy of the matrix.
-    y = jnp.tensordot(rows, matrix, (1, int(transposed)), preferred_element_type=dtype)
-    return y.reshape(*x.shape[:-1], -1)
+    exact = functools.partial(product, dtype=dtype, transposed=transposed)
+    return with_backward(forward, backward, exact if product_dtype else None)(x, matrix)
 
 
 class Linear(nn.Module):
@@ -53,6 +64,7 @@ class Linear(nn.Module):
     axes: tuple[str, str]
     use_bias: bool
     init_std: float
+    product_dtype: ProductDtype | None
 
     product_weights = ("kernel",)
 
@@ -63,7 +75,7 @@ class Linear(nn.Module):
         self.bias = self.param("bias", zeros, shape[1:]) if self.use_bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.add_bias(product(x, self.kernel.astype(x.dtype), x.dtype))
+        return self.add_bias(_by_kernel(x, self.kernel, self.product_dtype))
 
     def add_bias(self, y: jax.Array) -> jax.Array:
         # Added in float32, so that the bias's gradient is summed in float32.
@@ -79,9 +91,9 @@ def fused(linears: Sequence[Linear], x: jax.Array, groups: int) -> list[jax.Arra
     @jax.checkpoint  # Keeps the kernels for the backward pass, not a joined copy of them.
     def all_at_once(x: jax.Array, kernels: list[jax.Array]) -> jax.Array:
         joined = jnp.concatenate([k.reshape(len(k), groups, -1) for k in kernels], axis=-1)
-        return product(x, joined.reshape(len(joined), -1).astype(x.dtype), x.dtype)
+        return _by_kernel(x, joined.reshape(len(joined), -1), product_dtype)
 
-    rows = x.shape[:-1]
+    product_dtype, rows = linears[0].product_dtype, x.shape[:-1]
     y = all_at_once(x, [linear.kernel for linear in linears]).reshape(*rows, groups, -1)
     widths = [linear.output_dims // groups for linear in linears]
     parts = jax.lax.split(y, widths, axis=y.ndim - 1)
@@ -89,3 +101,7 @@ def fused(linears: Sequence[Linear], x: jax.Array, groups: int) -> list[jax.Arra
         linear.add_bias(part.reshape(*rows, -1))
         for linear, part in zip(linears, parts, strict=True)
     ]
+
+
+def _by_kernel(x: jax.Array, kernel: jax.Array, product_dtype: ProductDtype | None) -> jax.Array:
+    return product(x, kernel.astype(x.dtype), x.dtype, product_dtype=product_dtype)

@@ -16,8 +16,10 @@ from paxlite.hardware import sharding
 from paxlite.layers import stack
 from paxlite.layers.attention import SelfAttention
 from paxlite.layers.contract import ModelCall
+from paxlite.layers.experts.layer import ExpertLinear
 from paxlite.layers.experts.router import Router
 from paxlite.layers.kernels import Kernel, Problem
+from paxlite.layers.linear import Linear
 from paxlite.layers.sown import LOADS
 from paxlite.layers.stack import Weights
 
@@ -130,6 +132,12 @@ class TracedBlock:
                 owner = self.trace.owner_of(key_path)
                 found[trees.name_of(key_path)] = weight, getattr(owner, "used_share", 1)
         return found
+
+    @functools.cached_property
+    def product_dtypes(self) -> frozenset[str | None]:
+        """Those of its projections."""
+        modules = self.trace.owners.values()
+        return frozenset(m.product_dtype for m in modules if isinstance(m, Linear | ExpertLinear))
 
     @functools.cached_property
     def routers(self) -> dict[str, Router]:

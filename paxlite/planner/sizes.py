@@ -139,6 +139,8 @@ class Walk:
                 return [self._gather(eqn.outvars[0], axes - {ROWS}, over)]
         elif name == "dot_general":
             axes = self._product(eqn, args, axes)
+        elif name == "reduce_max" and _ndim(eqn.invars[0]) - 2 in eqn.params["axes"]:
+            axes -= {ROWS}  # Over the tokens: the scale of eight bits, for a weight's gradient.
         buffers = frozenset().union(*(arg.buffers for arg in args))
         held = sum(buffer.size.sum() for buffer in buffers)
         # An array is also written out as soon as that frees more than it takes.
@@ -301,6 +303,10 @@ class Walk:
 
 def _size(var: Any) -> int:
     return var.aval.size
+
+
+def _ndim(var: Any) -> int:
+    return var.aval.ndim
 
 
 def is_on_host(aval: Any) -> bool:

@@ -25,6 +25,9 @@ _UNFUSED = 0.05
 # The same for the experts. The tile loop fetches an expert's matrix again for each small tile.
 _GROUPED = {"ragged_dot": 1.0, "mosaic_gpu": 1.0}
 _TILED = 0.1
+# How much faster a projection is in eight bits, with its rounding. It gives a dense model about the
+# 28% that torchtitan publishes for float8 on H100.
+_EIGHT_BITS = 1.35
 
 
 class _Flops(NamedTuple):
@@ -70,8 +73,11 @@ class Timing:
 
     def _layer(self, costs: Costs, policy: Policy) -> Work:
         passes = costs.passes(policy), (*costs.attention(policy), 0), costs.grouped(policy)
+        dtypes = costs.block.product_dtypes
+        is_faster = dtypes and dtypes <= set(self.machine.accelerator.eight_bits)
+        gain = _EIGHT_BITS if is_faster and not self.machine.measured else 1
         forward, backward, weights = (
-            _Flops(every - attention - grouped, attention, grouped)
+            _Flops((every - attention - grouped) / gain, attention, grouped)
             for every, attention, grouped in zip(*passes, strict=True)
         )
         measured, values = self.machine.measured, costs.values

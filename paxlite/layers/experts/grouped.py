@@ -5,16 +5,19 @@ split of a backward pass and the planner see one product, whatever the kernel is
 """
 
 import abc
-import functools
-from typing import Any, Literal
+import dataclasses
+from typing import Any, ClassVar, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from paxlite import jaxprs
+from paxlite.layers import eight_bits
 from paxlite.layers.derivatives import Arrays, mapped_axis_first, with_backward
+from paxlite.layers.eight_bits import ProductDtype, Scaled
 from paxlite.layers.experts.ways import Ways, on_each_device
 
 
@@ -22,8 +25,11 @@ class GroupedKernel(abc.ABC):
     """Works on one device. The first `sizes_E[0]` rows are the first expert's, and so on.
 
     An expert may have no rows. Rows past the last expert's count for nothing, and give zeros.
-    Results have the operands' dtype, and are summed in float32.
+    Results have the operands' dtype, and are summed in float32. From eight bits, they are the sums.
     """
+
+    name: ClassVar[str]
+    takes_eight_bits: ClassVar[bool] = True
 
     @abc.abstractmethod
     def multiply(
@@ -36,34 +42,75 @@ class GroupedKernel(abc.ABC):
         """`[E, I, O]`: for each expert, `x.T @ dy` over its own rows."""
 
 
-def product(
-    kernel: GroupedKernel,
-    ways: Ways,
-    widens: bool,
-    x_RI: jax.Array,
-    w_EIO: jax.Array,
-    sizes_E: jax.Array,
-) -> jax.Array:
+@dataclasses.dataclass(frozen=True)
+class Products:
     """Each device's own rows, by its own part of the matrices.
 
     The `model` axis splits their outputs if the product `widens`, and else their inputs.
     """
-    own, hidden = ways.by_device, ways.axes("model")
-    matrices = PartitionSpec(ways.axes("expert"), *((None, hidden) if widens else (hidden, None)))
-    by_data = PartitionSpec(ways.axes("data"), *matrices)
-    y, dx, dw = (functools.partial(_bind, kernel, gives) for gives in ("y", "x", "w"))
 
-    def forward(x: jax.Array, w: jax.Array, sizes: jax.Array) -> tuple[jax.Array, Arrays]:
-        return on_each_device(y, (own, matrices, own), own)(x, w, sizes), ()
+    kernel: GroupedKernel
+    ways: Ways
+    widens: bool
+    product_dtype: ProductDtype | None
 
-    def backward(operands: Arrays, dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
-        """Two calls, so that a zero-bubble schedule can put the second off."""
-        x, w, sizes = operands
-        d_x = on_each_device(dx, (matrices, own, own), own)(w, dy, sizes)
-        d_w = on_each_device(lambda *a: dw(*a)[None], (own, own, own), by_data)(x, dy, sizes)
-        return d_x, d_w.sum(axis=0), None
+    def __call__(self, x_RI: jax.Array, w_EIO: jax.Array, sizes_E: jax.Array) -> jax.Array:
+        own, hidden = self.ways.by_device, self.ways.axes("model")
+        sides = (None, hidden) if self.widens else (hidden, None)
+        matrices = PartitionSpec(self.ways.axes("expert"), *sides)
+        by_tokens = PartitionSpec(self.ways.axes("data"), *matrices)
 
-    return with_backward(forward, backward)(x_RI, w_EIO, sizes_E)
+        def forward(x: jax.Array, w: jax.Array, sizes: jax.Array) -> tuple[jax.Array, Arrays]:
+            return on_each_device(self._y, (own, matrices, own), own)(x, w, sizes), ()
+
+        def backward(operands: Arrays, dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+            """Two calls, so that a zero-bubble schedule can put the second off."""
+            x, w, sizes = operands
+            dx = on_each_device(self._dx, (own, matrices, own), own)(dy, w, sizes)
+            dw = on_each_device(self._dw, (own, own, own), by_tokens)(x, dy, sizes)
+            return dx, dw.sum(axis=0), None
+
+        exact = dataclasses.replace(self, product_dtype=None) if self.product_dtype else None
+        return with_backward(forward, backward, exact)(x_RI, w_EIO, sizes_E)
+
+    def _y(self, x_RI: jax.Array, w_EIO: jax.Array, sizes_E: jax.Array) -> jax.Array:
+        if not self.product_dtype:
+            return _bind(self.kernel, "y", x_RI, w_EIO, sizes_E)
+        x, w = (self._rounded(array, 1, is_hidden=not self.widens) for array in (x_RI, w_EIO))
+        sums_RO = _bind(self.kernel, "y", x.values, w.values, sizes_E)
+        return _scaled_rows(sums_RO, x, w, sizes_E).astype(x_RI.dtype)
+
+    def _dx(self, dy_RO: jax.Array, w_EIO: jax.Array, sizes_E: jax.Array) -> jax.Array:
+        if not self.product_dtype:
+            return _bind(self.kernel, "x", w_EIO, dy_RO, sizes_E)
+        dy, w = (self._rounded(array, -1, is_hidden=self.widens) for array in (dy_RO, w_EIO))
+        sums_RI = _bind(self.kernel, "x", w.values, dy.values, sizes_E)
+        return _scaled_rows(sums_RI, dy, w, sizes_E).astype(dy_RO.dtype)
+
+    def _dw(self, x_RI: jax.Array, dy_RO: jax.Array, sizes_E: jax.Array) -> jax.Array:
+        """With a leading axis for the devices that have other tokens."""
+        if not self.product_dtype:
+            return _bind(self.kernel, "w", x_RI, dy_RO, sizes_E)[None]
+        x, dy = (self._rounded(rows, 0, is_hidden=False) for rows in (x_RI, dy_RO))
+        sums_EIO = _bind(self.kernel, "w", x.values, dy.values, sizes_E)
+        return (sums_EIO * x.scale[:, None] * dy.scale).astype(x_RI.dtype)[None]
+
+    def _rounded(self, array: jax.Array, summed: int, is_hidden: bool) -> Scaled:
+        """`is_hidden` says whether the summed axis is the one that `model` splits."""
+        assert self.product_dtype
+        is_native = eight_bits.target_has(self.product_dtype)
+        if is_native and not self.kernel.takes_eight_bits:
+            reason = f"the experts' kernel, {self.kernel.name}, has no such products"
+            eight_bits.warn_of_no_gain(self.product_dtype, reason)
+            is_native = False
+        split_over = "model" if is_hidden and self.ways.model > 1 else None
+        return eight_bits.rounded(array, [summed], self.product_dtype, is_native, split_over)
+
+
+def _scaled_rows(sums: jax.Array, rows: Scaled, w: Scaled, sizes_E: jax.Array) -> jax.Array:
+    """Each row by its own scale, and by those of its expert's matrix."""
+    by_row = jnp.repeat(w.scale, sizes_E, axis=0, total_repeat_length=len(sums))
+    return sums * rows.scale[:, None] * by_row
 
 
 # Of the three arrays in `y = x @ w` or their gradients, it is given two, in this order, and the
@@ -94,11 +141,12 @@ def _run(
 
 
 def _result_type(a: Any, b: Any, sizes_E: Any, *, kernel: GroupedKernel, gives: Side) -> Any:
+    dtype = eight_bits.sums_dtype(a.dtype)
     if gives == "y":
-        return a.update(shape=(*a.shape[:-1], b.shape[-1]))
+        return a.update(shape=(*a.shape[:-1], b.shape[-1]), dtype=dtype)
     if gives == "x":
-        return b.update(shape=(*b.shape[:-1], a.shape[-2]))
-    return jax.core.ShapedArray((*sizes_E.shape, a.shape[-1], b.shape[-1]), a.dtype)
+        return b.update(shape=(*b.shape[:-1], a.shape[-2]), dtype=dtype)
+    return jax.core.ShapedArray((*sizes_E.shape, a.shape[-1], b.shape[-1]), dtype)
 
 
 def _transpose(d_result: Any, *operands: Any, kernel: GroupedKernel, gives: Side) -> list[Any]:

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from paxlite.errors import InputError, Natural, NonNegative, Positive, Size, SmallCount
 from paxlite.hardware.sharding import constrain
+from paxlite.layers.eight_bits import ProductDtype
 from paxlite.layers.experts import dispatch, grouped, kernels
 from paxlite.layers.experts.grouped import GroupedKernel
 from paxlite.layers.experts.kernels import PlatformExperts, Problem
@@ -26,7 +27,7 @@ class Experts(nn.Module):
     Padding goes to no expert. No row's result depends on another row.
 
     Attributes:
-        expert: what each expert is like: its width, its activation, and whether it is gated.
+        expert: what each expert is like: its width, activation, gate and `product_dtype`.
         hidden_dims: one expert's width, in place of `expert`'s.
         scoring: what makes the router's logits into scores, of which the highest are chosen.
         renormalise: divide the chosen scores by their sum.
@@ -81,8 +82,8 @@ class Experts(nn.Module):
         x_RD, weight_R1 = route.tokens_to_rows(x_BTD), route.choices_to_rows(choices.weight_BTC)
 
         def linear(name: str, x_RI: jax.Array, widens: bool) -> jax.Array:
-            share, std = self.experts_per_token / E, self.expert.init_std
-            module = ExpertLinear(E, D, F, widens, std, share, kernel, name=name)
+            settings = self.expert.init_std, self.experts_per_token / E, self.expert.product_dtype
+            module = ExpertLinear(E, D, F, widens, *settings, kernel, name=name)
             return module(x_RI, route.sizes_E, ways)
 
         # Weighted before the last product, whose result the backward pass then does not need.
@@ -140,6 +141,7 @@ class ExpertLinear(nn.Module):
     widens: bool
     init_std: float
     used_share: float
+    product_dtype: ProductDtype | None
     grouped_kernel: GroupedKernel
 
     product_weights = ("kernel",)
@@ -150,4 +152,5 @@ class ExpertLinear(nn.Module):
         axes, shape = zip(*(sides if self.widens else reversed(sides)), strict=True)
         init = matrix_init(self.init_std, "experts", *axes)
         w_EIO = self.param("kernel", init, (self.num_experts, *shape)).astype(x_RI.dtype)
-        return grouped.product(self.grouped_kernel, ways, self.widens, x_RI, w_EIO, sizes_E)
+        products = grouped.Products(self.grouped_kernel, ways, self.widens, self.product_dtype)
+        return products(x_RI, w_EIO, sizes_E)

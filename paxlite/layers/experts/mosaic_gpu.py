@@ -25,6 +25,7 @@ class MosaicGpuExperts(RaggedKernel):
     fallback: GroupedKernel = ON_AN_ACCELERATOR
 
     name = "mosaic_gpu"
+    takes_eight_bits = False  # On Hopper, Tokamax widens such rows again before it multiplies.
 
     def obstacle(self, problem: Problem, device: AbstractDevice) -> str | None:
         if accelerators.cuda_generation(device) != 9:

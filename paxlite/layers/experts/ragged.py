@@ -11,6 +11,7 @@ from jax.lax import RaggedDotDimensionNumbers
 from jax.sharding import AbstractDevice
 
 from paxlite.layers.choosing import AcceleratorKernel
+from paxlite.layers.eight_bits import sums_dtype
 from paxlite.layers.experts.grouped import GroupedKernel
 from paxlite.layers.experts.tile_loop import ON_AN_ACCELERATOR
 
@@ -65,7 +66,9 @@ class RaggedDot(RaggedKernel):
     def ragged_dot(
         self, a: jax.Array, b: jax.Array, sizes_E: jax.Array, axes: RaggedDotDimensionNumbers
     ) -> jax.Array:
-        return jax.lax.ragged_dot_general(a, b, sizes_E, axes)
+        return jax.lax.ragged_dot_general(
+            a, b, sizes_E, axes, preferred_element_type=sums_dtype(a.dtype)
+        )
 
 
 def _used(rows: jax.Array, sizes_E: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from paxlite.errors import InputError, Size
+from paxlite.layers.eight_bits import sums_dtype
 from paxlite.layers.experts.grouped import GroupedKernel
 
 
@@ -43,27 +44,32 @@ class TileLoop(GroupedKernel):
     def multiply(
         self, x_RI: jax.Array, w: jax.Array, sizes_E: jax.Array, transposed: bool
     ) -> jax.Array:
+        dtype, axes = sums_dtype(x_RI.dtype), (1, int(transposed))
+
         def write(y_RO: jax.Array, tile: _Tile) -> jax.Array:
-            product = jnp.tensordot(tile.of(x_RI), w[tile.expert], (1, int(transposed)))
+            operands = tile.of(x_RI), w[tile.expert]
+            product = jnp.tensordot(*operands, axes, preferred_element_type=dtype)
             own = jnp.where(tile.is_own_R1, product, tile.of(y_RO))
             return jax.lax.dynamic_update_slice_in_dim(
                 y_RO, own, tile.first, 0, allow_negative_indices=False
             )
 
         zeros = _own_zeros((len(x_RI), w.shape[1 if transposed else 2]), x_RI, sizes_E)
-        return self._over_tiles(write, zeros, sizes_E, len(x_RI))
+        return self._over_tiles(write, zeros.astype(dtype), sizes_E, len(x_RI))
 
     def weight_gradient(self, x_RI: jax.Array, dy_RO: jax.Array, sizes_E: jax.Array) -> jax.Array:
+        wide = jnp.int32 if x_RI.dtype == jnp.int8 else jnp.float32
+
         def add(dw_EIO: jax.Array, tile: _Tile) -> jax.Array:
             x, dy = (jnp.where(tile.is_own_R1, tile.of(rows), 0) for rows in (x_RI, dy_RO))
-            total = jnp.dot(x.T, dy, preferred_element_type=jnp.float32)
+            total = jnp.dot(x.T, dy, preferred_element_type=wide)
             if tile.may_follow:
                 total += dw_EIO[tile.expert]
             return jax.lax.dynamic_update_index_in_dim(dw_EIO, total, tile.expert, 0)
 
         zeros = _own_zeros((len(sizes_E), x_RI.shape[1], dy_RO.shape[1]), x_RI, sizes_E)
-        sums_EIO = self._over_tiles(add, zeros.astype(jnp.float32), sizes_E, len(x_RI))
-        return sums_EIO.astype(x_RI.dtype)
+        sums_EIO = self._over_tiles(add, zeros.astype(wide), sizes_E, len(x_RI))
+        return sums_EIO.astype(sums_dtype(x_RI.dtype))
 
     def _over_tiles(
         self,
