@@ -9,6 +9,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
 T = TypeVar("T")
 
 GROUPED_PRODUCT = "grouped_product"  # The name of the experts' primitive.
+# What JAX may do to a residual on its way out of a `checkpoint`, a `vmap` or a `shard_map`.
+_REARRANGING = ("reduce_precision", "broadcast_in_dim", "reshape", "squeeze", "transpose", "copy")
 
 
 def opened(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
@@ -50,6 +52,23 @@ def spread(
             results = [frozenset().union(*operands)] * len(eqn.outvars)
         marked.update(zip(eqn.outvars, results, strict=True))
     return marks_of(jaxpr.outvars)
+
+
+def names_of_results(jaxpr: Any, given: Sequence[str | None] = ()) -> list[str | None]:
+    """For each result, its `checkpoint_name`, if it is such a value or a scan's stack of them."""
+    jaxpr = opened(jaxpr)[0]
+    names = dict(zip(jaxpr.invars, given, strict=False))
+    read = lambda atoms: [names.get(atom) if isinstance(atom, Var) else None for atom in atoms]
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "name":
+            names[eqn.outvars[0]] = eqn.params["name"]
+        elif eqn.primitive.name in _REARRANGING:
+            names[eqn.outvars[0]] = read(eqn.invars)[0]
+        for inner in jaxprs_in_params(eqn.params):
+            operands = read(eqn.invars) if len(inner.invars) == len(eqn.invars) else ()
+            if len(inner.outvars) == len(eqn.outvars):
+                names.update(zip(eqn.outvars, names_of_results(inner, operands), strict=True))
+    return read(jaxpr.outvars)
 
 
 def scan_operands(eqn: JaxprEqn, values: list[T]) -> tuple[list[T], list[T], list[T]]:

@@ -95,6 +95,15 @@ def spec_of(policy: Policy) -> PolicySpec:
     return policy if isinstance(policy, PolicySpec) else SPECS.get(policy, PolicySpec())
 
 
+def offloads(policy: Policy) -> bool:
+    return bool(spec_of(policy).names_which_can_be_offloaded)
+
+
+def on_the_device(policy: Policy) -> Policy:
+    """The policy that keeps the same values, and offloads none."""
+    return PolicySpec(tuple(sorted(spec_of(policy).names))) if offloads(policy) else policy
+
+
 def one_for_each_stage(
     policy: Policy | Sequence[Policy],
     num_stages: int,

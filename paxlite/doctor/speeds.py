@@ -35,6 +35,7 @@ _BACKWARD = Role.BACKWARD, Role.WEIGHTS
 _STANDS_FOR: dict[object, Any] = {
     "zero_bubble": "zero_bubble",
     "zbv": "zero_bubble",
+    "v_half": "zero_bubble",
     "spmd": "spmd",
 }
 
@@ -112,13 +113,14 @@ class Speeds:
 
         def take_a_step() -> None:
             state.update(step(state, self._batch, 0)[0])
+            stopwatch.steps += 1
 
         executor.use(stopwatch)
         probes.seconds(take_a_step, patience=8)
         executor.use(runtime)
         own = [
-            (program.owner, program.role.name, program.name, statistics.median(times[1:]))
-            for program, times in stopwatch.seconds.items()
+            (program.owner, program.role.name, program.name, stopwatch.in_a_step(program))
+            for program in stopwatch.seconds
         ]
         of_each: dict[tuple[str, ...], float] = collections.defaultdict(float)
         for *program, seconds in itertools.chain(*cluster.gather(own).values()):
@@ -199,7 +201,8 @@ class Speeds:
         running = Step(executor, weights_of(state), executor.place(self._batch))
         shape = (*running.inputs[0].batch.tokens.shape[1:], self._model.model_dims)
         x = np.broadcast_to(np.ones((), self._model.dtype), shape)
-        chunks = [next(p for p in chunk if p.unit.layers) for chunk in executor.chunks]
+        every = [p for chunk in executor.chunks for p in chunk if p.unit.layers]
+        chunks = [next(p for p in every if p.unit.stage == s) for s in range(len(executor.meshes))]
         slowest = max(chunks, key=lambda programs: seconds[programs.unit.name, Role.FORWARD])
         turns = max(1, min(8, round(0.2 / seconds[slowest.unit.name, Role.FORWARD])))
         xs = [runtime.from_host(x, stage, ACTIVATIONS) for stage in range(len(chunks))]
@@ -208,7 +211,7 @@ class Speeds:
             results = {}
             for programs in [p for p in of if runtime.is_local(p.unit.stage)] * turns:
                 stage, name = programs.unit.stage, programs.unit.name
-                given = running.working[name], xs[stage], running.inputs[stage], np.int32(0)
+                given = running.working[name], xs[stage], running.inputs[stage], programs.place(0)
                 results[stage], *_ = runtime.call(programs.forward, *given, running.sums[name])
                 runtime.pace(results[stage], stage)
             return results
@@ -225,6 +228,12 @@ class _Stopwatch(Runtime):
     def __init__(self, meshes: Sequence[Mesh]) -> None:
         super().__init__(meshes)
         self.seconds: dict[Program, list[float]] = collections.defaultdict(list)
+        self.steps = 0
+
+    def in_a_step(self, program: Program) -> float:
+        """For all its calls, since units can share it."""
+        times = self.seconds[program]
+        return statistics.median(times[1:]) * len(times) / self.steps
 
     def call(self, program: Program, *args: Any) -> Any:
         if not self.is_local(program.stage):

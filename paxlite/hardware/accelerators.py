@@ -12,8 +12,8 @@ import jax
 from jax.sharding import AbstractDevice
 
 GIB = 2**30
-# All the host memory that XLA pins for a GPU, unless XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB is raised.
-_PINNED = 64 * GIB
+PINNED = 64 * GIB  # All the host memory that XLA pins for a GPU, unless this variable is set:
+PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 
 class Accelerator(NamedTuple):
@@ -52,17 +52,17 @@ ACCELERATORS = (
     Accelerator(("TPU v6e", "TPU v6 lite"), 918e12, 32 * GIB, 1638e9, 400e9, 12.5e9, 180e9, 32e9),
     # JAX sees each half of a chip as a device.
     Accelerator(("TPU7x", "TPU v7x"), 1153e12, 96 * GIB, 3690e9, 300e9, 6.25e9, 120e9, 16e9),
-    Accelerator(("A100",), 312e12, 80 * GIB, 2039e9, 300e9, 25e9, _PINNED, 32e9, 8),
-    Accelerator(("A100 40GB",), 312e12, 40 * GIB, 1555e9, 300e9, 25e9, _PINNED, 32e9, 8),
-    Accelerator(("H100",), 989e12, 80 * GIB, 3350e9, 450e9, 50e9, _PINNED, 64e9, 9),
-    Accelerator(("H100 PCIe",), 756e12, 80 * GIB, 2000e9, 64e9, 50e9, _PINNED, 64e9, 9),
-    Accelerator(("H100 NVL",), 835e12, 94 * GIB, 3900e9, 300e9, 50e9, _PINNED, 64e9, 9),
-    Accelerator(("H200",), 989e12, 141 * GIB, 4800e9, 450e9, 50e9, _PINNED, 64e9, 9),
-    Accelerator(("H200 NVL",), 835e12, 141 * GIB, 4800e9, 450e9, 50e9, _PINNED, 64e9, 9),
-    Accelerator(("GH200",), 989e12, 96 * GIB, 4000e9, 150e9, 25e9, _PINNED, 450e9, 9),
-    Accelerator(("GH200 144G",), 989e12, 141 * GIB, 4900e9, 450e9, 25e9, _PINNED, 450e9, 9),
-    Accelerator(("B200",), 2250e12, 180 * GIB, 8000e9, 900e9, 50e9, _PINNED, 64e9, 10),
-    Accelerator(("GB200",), 2500e12, 184 * GIB, 8000e9, 900e9, 50e9, _PINNED, 225e9, 10),
+    Accelerator(("A100",), 312e12, 80 * GIB, 2039e9, 300e9, 25e9, PINNED, 32e9, 8),
+    Accelerator(("A100 40GB",), 312e12, 40 * GIB, 1555e9, 300e9, 25e9, PINNED, 32e9, 8),
+    Accelerator(("H100",), 989e12, 80 * GIB, 3350e9, 450e9, 50e9, PINNED, 64e9, 9),
+    Accelerator(("H100 PCIe",), 756e12, 80 * GIB, 2000e9, 64e9, 50e9, PINNED, 64e9, 9),
+    Accelerator(("H100 NVL",), 835e12, 94 * GIB, 3900e9, 300e9, 50e9, PINNED, 64e9, 9),
+    Accelerator(("H200",), 989e12, 141 * GIB, 4800e9, 450e9, 50e9, PINNED, 64e9, 9),
+    Accelerator(("H200 NVL",), 835e12, 141 * GIB, 4800e9, 450e9, 50e9, PINNED, 64e9, 9),
+    Accelerator(("GH200",), 989e12, 96 * GIB, 4000e9, 150e9, 25e9, PINNED, 450e9, 9),
+    Accelerator(("GH200 144G",), 989e12, 141 * GIB, 4900e9, 450e9, 25e9, PINNED, 450e9, 9),
+    Accelerator(("B200",), 2250e12, 180 * GIB, 8000e9, 900e9, 50e9, PINNED, 64e9, 10),
+    Accelerator(("GB200",), 2500e12, 184 * GIB, 8000e9, 900e9, 50e9, PINNED, 225e9, 10),
     # A device is one of a chip's 2 cores, and on Trainium2 one of its 4 logical ones.
     Accelerator(("Trainium", "NC_v2"), 95e12, 16 * GIB, 440e9, 96e9, 3.125e9, 16 * GIB, 8e9),
     Accelerator(("Trainium2", "NC_v3d"), 167e12, 24 * GIB, 725e9, 128e9, 6.25e9, 32 * GIB, 8e9),

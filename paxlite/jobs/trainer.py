@@ -11,7 +11,7 @@ from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.checkpoints.store import Store, steps_in
 from paxlite.data.batch import Batch
 from paxlite.hardware import accelerators, cluster
-from paxlite.jobs import evaluation, preflight, weights
+from paxlite.jobs import evaluation, host_room, preflight, weights
 from paxlite.jobs.job import Job
 from paxlite.optimizer.schedules import WarmupStableDecay
 from paxlite.run import display, wandb_logger
@@ -34,6 +34,7 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, self.training = job, job.experiment.training
         self.training.check_can_finish()
+        cluster.together(lambda: host_room.check(job))
         wandb_logger.check_installed(self.training.loggers)
         self.rows = job.training_rows()
         evaluates = job.experiment.data.eval_files and self.training.eval_interval_steps

@@ -20,7 +20,7 @@ from flax.core import DenyList
 from paxlite.errors import InputError
 from paxlite.layers import remat, sown
 from paxlite.layers.sown import Sown
-from paxlite.policy import CheckpointPolicy, Policy, spec_of
+from paxlite.policy import CheckpointPolicy, Policy, offloads
 
 Weights = Any  # A tree of arrays.
 Result = tuple[jax.Array, Sown]  # The output of some layers, and what they have sown.
@@ -114,7 +114,7 @@ class Stack(nn.Module):
         """
         chain = wrappers(self)
         policies = [call.policy, *(policy for wrapper in chain for policy in wrapper.policies)]
-        if not any(spec_of(policy).names_which_can_be_offloaded for policy in policies):
+        if not any(map(offloads, policies)):
             return True
         rank = lambda wrapper: (bool(wrapper.axis_name) and wrapper.turns > 1, wrapper.turns)
         return not call.in_scan and rank(self) == max(map(rank, chain))

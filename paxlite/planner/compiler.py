@@ -17,6 +17,7 @@ from paxlite.hardware.compiler_options import Options, for_platform
 from paxlite.planner.footprints import PASSES, Key
 from paxlite.planner.machine import Machine
 from paxlite.planner.topologies import Topology
+from paxlite.policy import offloads
 from paxlite.stages.executor import Executor
 from paxlite.stages.rehearsal import Compilation
 from paxlite.stages.runtime import OutOfMemoryError, Program, Role
@@ -76,13 +77,21 @@ def measure(
         found = executable.memory_analysis()
         figures[program.owner, program.role] = own = {"scratch": found.temp_size_in_bytes}
         if program.role is Role.FORWARD and program.owner != HEAD:
-            y, *_ = compilation.results[program]
-            y_bytes = math.prod(y.sharding.shard_shape(y.shape)) * y.dtype.itemsize
-            own["kept"] = found.output_size_in_bytes - y_bytes
-            own["offloaded"] = found.host_output_size_in_bytes
+            y, _, kept = compilation.results[program]
+            leaving = _bytes(kept.leaving if kept else [])
+            own["kept"] = found.output_size_in_bytes - _bytes(y) - leaving
+            own["offloaded"] = found.host_output_size_in_bytes + leaving
         elif program.role is Role.WEIGHTS:
-            own["first_argument"] = found.argument_size_in_bytes - found.alias_size_in_bytes
+            waiting = found.argument_size_in_bytes - found.alias_size_in_bytes
+            is_offloaded = offloads(experiment.layout.policy_on(program.stage))
+            own["offloaded" if is_offloaded else "kept"] = waiting
     return figures
+
+
+def _bytes(arrays: Any) -> int:
+    """On one device."""
+    each = jax.tree.leaves(arrays)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in each)
 
 
 def _check_each_stage(grid: np.ndarray, topology: Topology, options: Options) -> None:

@@ -18,7 +18,7 @@ from paxlite.planner.sizes import LAYERS, ROWS, Axes, Bytes, Traffic
 from paxlite.stages import rehearsal
 from paxlite.stages.executor import Executor
 from paxlite.stages.pipelining import Pipelining
-from paxlite.stages.programs import ACTIVATIONS, MICROBATCHES
+from paxlite.stages.programs import ACTIVATIONS, MICROBATCHES, Kept
 from paxlite.stages.runtime import Program, Role
 from paxlite.stages.train_step import TrainStep
 from paxlite.stages.trainee import Trainee
@@ -31,11 +31,10 @@ PASSES = Role.FORWARD, Role.BACKWARD, Role.WEIGHTS
 class Figures(NamedTuple):
     """One program's bytes."""
 
-    kept: Bytes = sizes.fixed(0)  # What it leaves on the device for a later action.
-    offloaded: Bytes = sizes.fixed(0)  # And on the host.
+    kept: Bytes = sizes.fixed(0)  # What F leaves on the device for B, or what has waited for W.
+    offloaded: Bytes = sizes.fixed(0)  # And what goes to the host.
     scratch: Bytes = sizes.fixed(0)
     traffic: Traffic = sizes.NO_TRAFFIC
-    first_argument: Bytes = sizes.fixed(0)  # For W, all that has waited for it.
 
 
 class Footprint(NamedTuple):
@@ -46,9 +45,11 @@ class Footprint(NamedTuple):
     gradients: Any = 0
     optimizer: Any = 0
     host_optimizer: Any = 0
-    activations: Any = 0  # These three are for one microbatch.
+    activations: Any = 0  # These four are for one microbatch.
     host_activations: Any = 0
     waiting: Any = 0
+    host_waiting: Any = 0
+    reduced: Any = 0  # The copy of its gradients that is made at the end of the step.
     scratch: tuple[Any, ...] = (0, 0, 0)
     traffic: tuple[Traffic, ...] = (Traffic(),) * 3
 
@@ -56,12 +57,22 @@ class Footprint(NamedTuple):
         """From `sizes.Bytes` to numbers."""
         return jax.tree.map(lambda size: sizes.scaled(size, rows, layers), self)
 
+    @classmethod
+    def total(cls, parts: Sequence["Footprint"]) -> "Footprint":
+        """Of units that run one after another."""
+        if len(parts) < 2:
+            return parts[0] if parts else cls()
+        sums = jax.tree.map(lambda *sizes: sum(sizes), *parts)
+        scratch = tuple(map(max, *(part.scratch for part in parts)))
+        return sums._replace(scratch=scratch, reduced=max(part.reduced for part in parts))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Result:
     shape: tuple[int, ...]
     dtype: Any
     axes: Axes
+    is_on_host: bool
 
     @property
     def size(self) -> int:
@@ -81,16 +92,25 @@ class _Estimate(rehearsal.Rehearsal):
         given = [self._axes(leaf) for leaf in jax.tree.leaves(args)]
         walk = sizes.Walk(traced.jaxpr, given, self._mesh)
         is_kept = [not sharding for sharding in rehearsal.given(program, traced)]
-        results = list(zip(traced.jaxpr.out_avals, walk.axes, strict=True))
-        kept = {True: sizes.fixed(0), False: sizes.fixed(0)}
-        for (aval, axes), counts in zip(results, is_kept, strict=True):
-            kept[sizes.is_on_host(aval)] += counts * sizes.bytes_of(aval, axes, self._mesh)
-        first = {id(leaf): leaf for leaf in jax.tree.leaves(args[:1])}
-        self.figures[program.owner, program.role] = Figures(
-            *(kept[False], kept[True], walk.scratch(is_kept)),
-            *(walk.traffic, self.bytes(list(first.values()))),
-        )
-        return [_Result(aval.shape, aval.dtype, axes) for aval, axes in results]
+        pairs = zip(traced.jaxpr.out_avals, walk.axes, strict=True)
+        results = [
+            _Result(aval.shape, aval.dtype, axes, sizes.is_on_host(aval)) for aval, axes in pairs
+        ]
+        figures = Figures(scratch=walk.scratch(is_kept), traffic=walk.traffic)
+        if program.role is Role.FORWARD:
+            *_, kept = jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
+        else:
+            kept = args[0] if program.role is Role.WEIGHTS else None
+        if isinstance(kept, Kept):
+            staying = list({id(leaf): leaf for leaf in jax.tree.leaves(kept.staying)}.values())
+            # Stages that share a program offload within it.
+            on_host = [leaf for leaf in staying if getattr(leaf, "is_on_host", False)]
+            figures = figures._replace(
+                kept=self.bytes(staying) - self.bytes(on_host),
+                offloaded=self.bytes([on_host, kept.leaving]),
+            )
+        self.figures[program.owner, program.role] = figures
+        return results
 
     def bytes(self, tree: Any) -> Bytes:
         each = (sizes.bytes_of(x, self._axes(x), self._mesh) for x in jax.tree.leaves(tree))
@@ -149,33 +169,37 @@ class Rehearsed:
     def footprint(self, unit: Unit) -> Footprint:
         """In `sizes.Bytes`."""
         size, programs = self._estimate.bytes, self.executor.programs[unit.name]
+        owner = programs.reduce.owner  # The first of the units that share these programs.
         # A unit that is frozen, or that a schedule does not split, lacks some of the passes.
-        passes = F, _, W = [self.figures.get((unit.name, role), Figures()) for role in PASSES]
+        passes = F, _, W = [self.figures.get((owner, role), Figures()) for role in PASSES]
         states = unit.own(self._step.shapes)
         moments = jax.tree.leaves([state.optimizer for state in states])
         is_offloaded = lambda moment: moment.sharding.memory_kind == "pinned_host"
         stored = tuple(state.weights for state in states)
-        if (unit.name, Role.PREPARE) in self.figures:
+        if (owner, Role.PREPARE) in self.figures:
             copies = unit.working
         else:  # Only what is borrowed.
             own = trees.by_name(stored)
             copies = [w for name, w in trees.by_name(unit.working).items() if name not in own]
+        gradients = size(programs.per_replica(unit.gradients))
         return Footprint(
             weights=size(stored),
             working_weights=size(copies),
-            gradients=size(programs.per_replica(unit.gradients)),
+            gradients=gradients,
             optimizer=size([moment for moment in moments if not is_offloaded(moment)]),
             host_optimizer=size(list(filter(is_offloaded, moments))),
             activations=F.kept,
             host_activations=F.offloaded,
-            waiting=W.first_argument,
+            waiting=W.kept,
+            host_waiting=W.offloaded,
+            reduced=gradients,
             scratch=tuple(figures.scratch for figures in passes),
             traffic=tuple(figures.traffic for figures in passes),
         )
 
     @functools.cached_property
-    def chunks(self) -> list[list[Footprint]]:
-        """The units of each of the executor's chunks, in numbers. The head goes with the last."""
+    def pieces(self) -> list[list[Footprint]]:
+        """The units of each piece of each chunk, in numbers. The head goes with the last."""
         units = [[programs.unit for programs in chunk] for chunk in self.executor.chunks]
         units[-1].append(self.executor.head.unit)
         return [[self.footprint(unit).scaled() for unit in chunk] for chunk in units]

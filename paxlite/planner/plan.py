@@ -6,22 +6,21 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from paxlite.experiment import Experiment
-from paxlite.planner.footprints import Footprint
+from paxlite.planner.footprints import Footprint, Rehearsed
+from paxlite.planner.holdings import HOST, SCRATCH, Holdings, Pieces, Usage
 from paxlite.planner.machine import Machine
 from paxlite.planner.timing import Timing
-from paxlite.policy import CheckpointPolicy
+from paxlite.policy import CheckpointPolicy, offloads
 from paxlite.stages import simulator
-from paxlite.stages.actions import Kind, Schedule, Work
+from paxlite.stages.actions import Schedule, Work
+from paxlite.stages.host_link import Cargo
 from paxlite.stages.layout import Layout
 from paxlite.stages.pipelining import work_of
 
 _DISPATCH_SECONDS = 3e-4  # No action takes less than the host does to start it.
-
-Units = Sequence[Footprint]  # Those of one chunk.
 
 
 class Memory(NamedTuple):
@@ -43,7 +42,13 @@ class Plan:
 
     experiment: Experiment
     machine: Machine
-    chunks: Sequence[Units]
+    chunks: Sequence[Pieces]
+
+    @classmethod
+    def of(cls, experiment: Experiment, machine: Machine, step: Rehearsed) -> "Plan":
+        pieces = map(Footprint.total, step.pieces)
+        chunks = [[next(pieces) for _ in chunk.pieces] for chunk in experiment.layout.chunks]
+        return cls(experiment, machine, chunks)
 
     @property
     def layout(self) -> Layout:
@@ -66,32 +71,49 @@ class Plan:
         return Timing(self.experiment.trainee, self.machine)
 
     @functools.cached_property
-    def timeline(self) -> simulator.Timeline:
-        """The order that the trainer will run, timed in seconds."""
-        return simulator.simulate(*self._timed_actions(), self.machine.hop_seconds(self.x_bytes))
-
-    def _timed_actions(self) -> tuple[Schedule, Sequence[Work]]:
+    def schedule(self) -> Schedule:
+        """The order that the trainer will run."""
         flops = work_of(self.layout, self.experiment.trainee)
+        return self.experiment.pipelining.actions(self.layout, flops)
+
+    @functools.cached_property
+    def timeline(self) -> simulator.Timeline:
+        """In seconds."""
+        hop = self.machine.hop_seconds(self.x_bytes)
+        return simulator.simulate(self.schedule, self._work(), hop, self._cargo())
+
+    def _work(self) -> Sequence[Work]:
         work = list(map(self.work, self.timing.chunks(self.layout), self.chunks))
         embedding = self.timing.embedding(self._microbatch_tokens) / self._stage_devices
         work[0] = work[0]._replace(backward=work[0].backward + embedding)
-        return self.experiment.pipelining.actions(self.layout, flops), work
+        return work
 
-    def work(self, for_a_token: Work, units: Units) -> Work:
-        """A chunk's seconds. FSDP and offload overlap with the products; other traffic cannot."""
-        machine, total = self.machine, _total(units)
-        offload = total.host_activations / machine.host_speed
+    def _cargo(self) -> dict[int, Cargo]:
+        speed = self.machine.host_speed
+        return {
+            index: Cargo(
+                [piece.host_activations / speed for piece in pieces],
+                [piece.host_waiting / speed for piece in pieces],
+            )
+            for index, pieces in enumerate(self.chunks)
+            if offloads(self.layout.chunks[index].policy) and self.layout.chunks[index].layers
+        }
+
+    def work(self, for_a_token: Work, pieces: Pieces) -> Work:
+        """A chunk's seconds. FSDP overlaps with the products; other traffic cannot."""
+        machine, total = self.machine, Footprint.total(pieces)
         weights = total.working_weights or total.weights
         seconds = []
-        for kind, token_seconds, traffic in zip(Kind, for_a_token, total.traffic, strict=True):
+        for token_seconds, traffic in zip(for_a_token, total.traffic, strict=True):
             busy = token_seconds * self._microbatch_tokens / self._stage_devices
             busy += machine.waiting_seconds(traffic)
             gathered = traffic.over_data + traffic.over_batch
             fetching = max(weights, gathered) / machine.accelerator.memory_speed
-            gathering = machine.fsdp_seconds(traffic)
-            seconds.append(max(busy, fetching, gathering, offload * (kind is not Kind.WEIGHTS)))
-        runs = bool(units), bool(for_a_token.backward), bool(for_a_token.weights)  # Unless frozen.
-        return Work(*((s + _DISPATCH_SECONDS) * r for s, r in zip(seconds, runs, strict=True)))
+            seconds.append(max(busy, fetching, machine.fsdp_seconds(traffic)))
+        # A chunk may be empty, or frozen.
+        runs = bool(total.weights), bool(for_a_token.backward), bool(for_a_token.weights)
+        start = _DISPATCH_SECONDS * len(pieces)
+        return Work(*((s + start) * r for s, r in zip(seconds, runs, strict=True)))
 
     @functools.cached_property
     def seconds(self) -> float:
@@ -117,55 +139,45 @@ class Plan:
 
     @functools.cached_property
     def memory(self) -> list[Memory]:
-        return [self.memory_of(self._chunks_on(stage), self.held(stage)) for stage in self.stages]
+        return [self.memory_of(stage, self.chunks_on(stage)) for stage in self.stages]
 
     @property
     def excess(self) -> float:
         return sum(self.machine.excess(memory.peak, memory.host) for memory in self.memory)
 
-    def held(self, stage: int) -> np.ndarray:
-        """`[action, 3, chunk]`: microbatches held for B, for W, and the kind that is running."""
-        rows, chunks = [], self.layout.chunks_on(stage)
-        for slot, for_backward, for_weights in self.timeline.held(stage):
-            kind, own, _ = slot.action
-            # What an action uses up is there until it ends.
-            for_backward[own] += kind is Kind.BACKWARD
-            for_weights[own] += kind is Kind.WEIGHTS
-            running = {own: list(Kind).index(kind)}
-            rows.append([(for_backward[c], for_weights[c], running.get(c, -1)) for c in chunks])
-        return np.array(rows).swapaxes(1, 2)
+    @functools.cached_property
+    def holdings(self) -> list[Holdings]:
+        return [Holdings(self.schedule, s, self.layout.chunks_on(s)) for s in self.stages]
 
-    def memory_of(self, chunks: Sequence[Units], held: np.ndarray) -> Memory:
-        every = [unit for units in chunks for unit in units]
-        totals, total = [_total(units) for units in chunks], _total(every)
-        activations, waiting, scratch = self._by_action(chunks, held)
-        lasting = total.weights + total.gradients + total.optimizer
+    def memory_of(self, stage: int, chunks: Sequence[Pieces]) -> Memory:
+        """If the stage had these chunks, under the same schedule."""
+        total = Footprint.total([piece for pieces in chunks for piece in pieces])
+        highest, at_peak = self._usage(stage, chunks)
+        activations, waiting, scratch, on_host = highest.max(axis=0)
         # At the end, each unit's gradients are copied in turn; then offloaded state comes back.
-        update = max(total.host_optimizer, *(unit.gradients for unit in every), 0)
-        during = total.working_weights + (activations + waiting + scratch).max()
-        on_host = (held[:, 0] @ [each.host_activations for each in totals]).max()
+        update = max(total.host_optimizer, total.reduced)
+        during = total.working_weights + at_peak[:, :HOST].sum(axis=1).max()
         return Memory(
             *(total.weights + total.working_weights, total.gradients, total.optimizer),
-            *(activations.max(), waiting.max(), scratch.max()),
-            peak=lasting + max(during, update),
+            *(activations, waiting, scratch),
+            peak=total.weights + total.gradients + total.optimizer + max(during, update),
             host=total.host_optimizer + on_host,
         )
 
     def bytes_over_time(self, stage: int) -> tuple[list[float], np.ndarray]:
-        """Some times, and what a device holds from each on: activations, waiting, scratch."""
+        """Some times, and from each on: activations, waiting, scratch, and what is on the host."""
         slots = [slot for slot in self.timeline.slots if slot.stage == stage]
-        parts = self._by_action(self._chunks_on(stage), self.held(stage))
+        highest, at_peak = self._usage(stage, self.chunks_on(stage))
+        parts = np.column_stack([at_peak[:, :HOST], highest[:, HOST]]).T
         return [*(slot.start for slot in slots), slots[-1].end], np.pad(parts, [(0, 0), (0, 1)])
 
-    def _by_action(self, chunks: Sequence[Units], held: np.ndarray) -> np.ndarray:
-        totals = [_total(units) for units in chunks]
-        # By chunk and kind, with a last column for the chunks that are not running.
-        most = np.array(
-            [[max([0, *(u.scratch[k] for u in c)]) for k in range(3)] + [0] for c in chunks]
-        )
-        scratch = most[range(len(chunks)), held[:, 2]].sum(axis=1) + 2 * self.x_bytes
-        activations = held[:, 0] @ [total.activations for total in totals]
-        return np.array([activations, held[:, 1] @ [total.waiting for total in totals], scratch])
+    def _usage(self, stage: int, chunks: Sequence[Pieces]) -> Usage:
+        """Scratch has the x that comes in and the one that goes out."""
+        in_transit = 2 * self.x_bytes * (np.arange(HOST + 1) == SCRATCH)
+        return Usage(*(parts + in_transit for parts in self._held(stage, chunks)))
+
+    def _held(self, stage: int, chunks: Sequence[Pieces]) -> Usage:
+        return self.holdings[stage].usage(chunks)
 
     @property
     def recomputed(self) -> float:
@@ -192,13 +204,10 @@ class Plan:
     @property
     def bytes_to_host(self) -> float:
         """In a step, there and back, from the device that offloads most."""
-        totals, calls = (self.total_on(stage) for stage in self.stages), self._calls
-        return 2 * max(calls * total.host_activations + total.host_optimizer for total in totals)
+        return 2 * max(self._bytes_out(s) + self.total_on(s).host_optimizer for s in self.stages)
 
-    @property
-    def _calls(self) -> int:
-        """Of each unit's forward, in a step."""
-        return self.experiment.pipelining.num_microbatches
+    def _bytes_out(self, stage: int) -> float:
+        return self.holdings[stage].bytes_out(self.chunks_on(stage))
 
     def _update_seconds(self, stage: int) -> float:
         total, accelerator = self.total_on(stage), self.machine.accelerator
@@ -209,12 +218,8 @@ class Plan:
         summing = self.machine.gather_seconds(total.gradients, "replica")
         return 2 * (state / accelerator.memory_speed + offload + summing)
 
-    def _chunks_on(self, stage: int) -> list[Units]:
+    def chunks_on(self, stage: int) -> list[Pieces]:
         return [self.chunks[index] for index in self.layout.chunks_on(stage)]
 
     def total_on(self, stage: int) -> Footprint:
-        return _total([unit for units in self._chunks_on(stage) for unit in units])
-
-
-def _total(units: Units) -> Footprint:
-    return jax.tree.map(lambda *parts: sum(parts), *units or [Footprint()])
+        return Footprint.total([piece for pieces in self.chunks_on(stage) for piece in pieces])

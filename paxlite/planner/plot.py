@@ -7,6 +7,7 @@ import numpy as np
 from paxlite.planner import tables
 from paxlite.planner.plan import Plan
 from paxlite.stages.actions import Kind
+from paxlite.stages.copies import Direction
 from paxlite.storage import pictures
 
 # For a stage's even chunks, and for its odd ones.
@@ -16,6 +17,7 @@ _COLOURS = {
     Kind.WEIGHTS: ("#3f9b57", "#a3d6af"),
 }
 _PARTS = {"state": "#c9c9c9", "activations": "#7a5fb5", "for W": "#3f9b57", "scratch": "#e8cf6a"}
+_COPIES = {Direction.OUT: ("to the host", "#00a0a8"), Direction.IN: ("back", "#b0357f")}
 _MOST_STAGES = 32
 
 
@@ -25,11 +27,19 @@ def draw(plan: Plan, path: str) -> None:
         rows = figure.subplots(2 * len(stages), sharex=True, height_ratios=[2, 3] * len(stages))
         for stage, actions, memory in zip(stages, rows[::2], rows[1::2], strict=True):
             _draw_actions(actions, plan, stage)
+            _draw_copies(actions, plan, stage)
             _draw_memory(memory, plan, stage)
         rows[-1].set(xlabel="seconds (an estimate)", xlim=(0, plan.timeline.duration))
-        legends = (row.get_legend_handles_labels() for row in rows[:2])
-        handles, labels = (list(a) + list(b) for a, b in zip(*legends, strict=True))
-        figure.legend(handles, labels, loc="outside upper center", ncols=9, frameon=False)
+        legends = (zip(*row.get_legend_handles_labels(), strict=True) for row in rows)
+        handles = {label: handle for legend in legends for handle, label in legend}
+        figure.legend(
+            handles.values(),
+            handles,
+            loc="outside upper center",
+            ncols=11,
+            frameon=False,
+            fontsize=8,
+        )
 
 
 def _draw_actions(axes: Any, plan: Plan, stage: int) -> None:
@@ -53,14 +63,27 @@ def _draw_actions(axes: Any, plan: Plan, stage: int) -> None:
     axes.set_axis_off()
 
 
+def _draw_copies(axes: Any, plan: Plan, stage: int) -> None:
+    """Each direction is a thin bar under the actions."""
+    for row, (direction, (label, colour)) in enumerate(_COPIES.items(), start=1):
+        copies = plan.timeline.copies[stage]
+        if spans := [(start, end - start) for start, end, copy in copies if copy.kind is direction]:
+            axes.broken_barh(spans, (-0.3 * row, 0.22), color=colour, lw=0, label=label)
+
+
 def _draw_memory(axes: Any, plan: Plan, stage: int) -> None:
-    memory, (starts, parts) = plan.memory[stage], plan.bytes_over_time(stage)
+    memory, (starts, held) = plan.memory[stage], plan.bytes_over_time(stage)
+    *parts, on_host = held
     state = np.full(len(starts), memory.weights + memory.gradients + memory.optimizer)
     highest = max(each.peak for each in plan.memory)
     unit, name = (2**30, "GiB") if highest > 2**30 else (2**20, "MiB")
     heights = np.pad([state, *parts], [(0, 0), (0, 1)], mode="edge") / unit
     times = [*starts, plan.timeline.duration]
     axes.stackplot(times, heights, step="post", labels=list(_PARTS), colors=_PARTS.values(), lw=0)
+    if memory.host:
+        on_host = np.pad(on_host + plan.total_on(stage).host_optimizer, (0, 1), mode="edge")
+        axes.step(times, on_host / unit, where="post", color="black", lw=0.8, label="on the host")
+        highest = max(highest, memory.host)
     if (limit := plan.machine.device_memory) < 2 * highest:
         axes.axhline(limit / unit, color="#c0392b", lw=1, ls="--", label="limit")
         highest = max(highest, limit)

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.hardware import accelerators, compiler_options
 from paxlite.planner import compiler, tables
-from paxlite.planner.footprints import Rehearsed
+from paxlite.planner.footprints import Key, Rehearsed
 from paxlite.planner.machine import Machine
 from paxlite.planner.measurements import Measurements
 from paxlite.planner.one_program import OneProgramPlan
@@ -78,14 +79,11 @@ class Request:
 
     def plan(self, experiment: Experiment | None = None) -> Plan:
         experiment = experiment or self.experiment
-        rows = experiment.data.rows_per_step(self.machine.mesh.total.size)
-        step = Rehearsed(
-            experiment.trainee, experiment.pipelining, experiment.optimizer, self.machine, rows
-        )
-        if self._topology:
-            logger.info("Compiling for %s.", self._topology.name)
-            step.replace(compiler.measure(experiment, self.machine, self._topology, self.devices))
-        return _PLANS[type(experiment.layout)](experiment, self.machine, step.chunks)
+        if not self._topology:
+            return planned(experiment, self.machine)
+        logger.info("Compiling for %s.", self._topology.name)
+        figures = compiler.measure(experiment, self.machine, self._topology, self.devices)
+        return planned(experiment, self.machine, figures)
 
     def _measured_on(self, kind: str) -> Measurements | None:
         if self.measurements is None:
@@ -120,6 +118,18 @@ class Request:
             search.allow(self.machine.device_memory - max(a.peak - b.peak for a, b in pairs))
         logger.info("%s", tables.as_text(plan, self.source).rpartition("\n")[0])
         raise InputError(f"nothing fits. The nearest is above: {_advice(plan)}")
+
+
+def planned(
+    experiment: Experiment,
+    machine: Machine,
+    compiled: Mapping[Key, Mapping[str, float]] | None = None,
+) -> Plan:
+    """From a rehearsal, and from a compiler's figures where there are any."""
+    rows = experiment.data.rows_per_step(machine.mesh.total.size)
+    step = Rehearsed(experiment.trainee, experiment.pipelining, experiment.optimizer, machine, rows)
+    step.replace(compiled or {})
+    return _PLANS[type(experiment.layout)].of(experiment, machine, step)
 
 
 def _advice(plan: Plan) -> str:

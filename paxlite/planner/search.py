@@ -12,22 +12,28 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.layers import remat
 from paxlite.planner.footprints import Footprint, Rehearsed
+from paxlite.planner.holdings import Pieces
 from paxlite.planner.machine import Machine
-from paxlite.planner.plan import Plan, Units
+from paxlite.planner.plan import Plan
 from paxlite.policy import CheckpointPolicy, Policy
+from paxlite.stages import schedules
 from paxlite.stages.balance import Split, with_a_layer_moved
+from paxlite.stages.layout import piece_sizes
 from paxlite.stages.pipelining import Pipelining, split_by_cost
 from paxlite.stages.trainee import Contents, LayerKind
 
 # Whether each has a W.
-SCHEDULES: dict[Any, bool] = {"1f1b": False, "interleaved": False, "zero_bubble": True, "zbv": True}
-_PROBE_LAYERS = 2
+SCHEDULES: dict[Any, bool] = {
+    "1f1b": False,
+    "interleaved": False,
+    "zero_bubble": True,
+    "zbv": True,
+    "v_half": True,
+}
 _HOPELESS = 1.15  # How much slower than a plan that fits one may be with unlimited memory.
 _BUDGET = 100_000  # The simulated actions that may go on improvement. It bounds the search's time.
 
@@ -63,7 +69,7 @@ class Search:
             policy for policy in CheckpointPolicy if remat.suits(policy, names)
         ]
         self.plan, self._probes = functools.cache(self._plan), functools.cache(self._probe)
-        self._units, self._ends = functools.cache(self._chunk), functools.cache(self._probe_ends)
+        self._pieces, self._ends = functools.cache(self._chunk), functools.cache(self._probe_ends)
         self._contents, self._spent = functools.cache(self.trainee.contents), 0
 
     def best(self) -> Choice:
@@ -93,7 +99,7 @@ class Search:
         self._spent += 3 * choice.microbatches * len(choice.split)
         experiment = choice.applied_to(self.experiment)
         chunks = [
-            self.units_of(choice, index, chunk.stage, self._contents(chunk.layers))
+            self.pieces_of(choice, index, chunk.stage, self._contents(chunk.layers))
             for index, chunk in enumerate(experiment.layout.chunks)
         ]
         return Plan(experiment, self.machine, chunks)
@@ -116,7 +122,14 @@ class Search:
         stages, policies = settings.num_stages, (policy,) * settings.num_stages
         balanced = functools.cache(lambda route: split_by_cost(self.trainee, route, policies))
         for schedule, count in itertools.product(SCHEDULES, self.counts):
-            for passes in {None, settings.chunks_per_stage if settings.goes_by_cost else None}:
+            if schedule == "v_half" and count < stages:
+                continue
+            for passes in {
+                None,
+                settings.chunks_per_stage
+                if settings.goes_by_cost and schedule != "v_half"
+                else None,
+            }:
                 route = Pipelining(stages, count, schedule, policy, passes).route
                 if len(route) >= len(Pipelining(stages, count, schedule).route):
                     yield Choice(schedule, count, balanced(tuple(route)), policies)
@@ -158,25 +171,43 @@ class Search:
         start = sum(split[:chunk])
         return self._contents(range(start, start + split[chunk]))
 
-    def units_of(self, choice: Choice, chunk: int, stage: int, contents: Contents) -> Units:
-        """As if the chunk's layers of each kind were one unit."""
-        count, has_w = choice.microbatches, SCHEDULES[choice.schedule]
-        embedding, head = self._ends(count)
-        units = [embedding] * (chunk == 0) + [head] * (chunk == len(choice.split) - 1)
-        for kind, layers in contents:
-            units.append(self._units(kind, has_w, choice.policies[stage], layers, count))
+    def pieces_of(self, choice: Choice, chunk: int, stage: int, contents: Contents) -> Pieces:
+        policy, has_w = choice.policies[stage], SCHEDULES[choice.schedule]
+        if chunk == 0 and choice.schedule != "v_half":
+            has_w &= schedules.splits_first_chunk(len(choice.split) // len(choice.policies), policy)
+        ends = chunk == 0, chunk == len(choice.split) - 1
+        pieces = self._pieces(contents, has_w, policy, choice.microbatches, *ends)
         if not self.experiment.optimizer.is_offloaded(stage):
-            return units
-        return [unit._replace(optimizer=0, host_optimizer=unit.optimizer) for unit in units]
+            return pieces
+        return [piece._replace(optimizer=0, host_optimizer=piece.optimizer) for piece in pieces]
 
     def _chunk(
-        self, kind: LayerKind, has_w: bool, policy: Policy, layers: int, count: int
-    ) -> Footprint:
-        return self._probes(kind, has_w)[policy].scaled(1 / count, layers / _PROBE_LAYERS)
+        self,
+        contents: Contents,
+        has_w: bool,
+        policy: Policy,
+        microbatches: int,
+        is_first: bool,
+        is_last: bool,
+    ) -> Pieces:
+        """As if a piece's layers of each kind were one unit, and it had its share of each kind."""
+        layers = sum(count for _, count in contents)
+
+        @functools.cache
+        def units(size: int) -> list[Footprint]:
+            probes = ((self._probes(kind, has_w)[policy], count) for kind, count in contents)
+            share = size / max(1, layers)
+            return [probe.scaled(1 / microbatches, count * share) for probe, count in probes]
+
+        pieces = [list(units(size)) for size in piece_sizes(layers, policy)]
+        embedding, head = self._ends(microbatches)
+        pieces[0] += [embedding] * is_first
+        pieces[-1] += [head] * is_last
+        return list(map(Footprint.total, pieces))
 
     def _probe(self, kind: LayerKind, has_w: bool) -> dict[Policy, Footprint]:
-        """From one trace, of a short chunk for each policy, with the batch as one microbatch."""
-        split = (_PROBE_LAYERS,) * len(self.policies)
+        """From one trace, of a layer under each policy, with the batch as one microbatch."""
+        split = (1,) * len(self.policies)
         choice = Choice("zero_bubble" if has_w else "1f1b", 1, split, tuple(self.policies))
         step = self._rehearsed(choice, kind)
         chunks = (unit for unit in step.executor.units if unit.layers)
@@ -185,7 +216,7 @@ class Search:
     def _probe_ends(self, count: int) -> tuple[Footprint, Footprint]:
         """The embedding's and the head's. The head goes by slices, so it does not scale."""
         choice = Choice("1f1b", count, (1,), (CheckpointPolicy.SAVE_EVERYTHING,))
-        ((embedding, _, head),) = self._rehearsed(choice, self.trainee.layers[-1]).chunks
+        ((embedding, _, head),) = self._rehearsed(choice, self.trainee.layers[-1]).pieces
         return embedding, head
 
     def _rehearsed(self, choice: Choice, kind: LayerKind) -> Rehearsed:
@@ -206,7 +237,6 @@ class _Outlook:
     def __init__(self, search: Search, guide: Choice) -> None:
         self._search, self._guide, self._plan = search, guide, search.plan(guide)
         self._chunks_on = [self._plan.layout.chunks_on(stage) for stage in self._plan.stages]
-        self._held = [np.unique(self._plan.held(stage), axis=0) for stage in self._plan.stages]
         self._loads = functools.cache(self._load)
 
     def load(self, stage: int, split: Split, policy: Policy) -> tuple[float, ...]:
@@ -227,17 +257,18 @@ class _Outlook:
         return sum(load[0] for load in loads), max(load[1] for load in loads)
 
     def _load(self, stage: int, own: tuple[Contents, ...], policy: Policy) -> tuple[float, ...]:
-        choice = self._guide._replace(policies=(policy,) * len(self._held))
-        timing, chunks, work = self._plan.timing, [], []
+        choice = self._guide._replace(policies=(policy,) * len(self._chunks_on))
+        machine, timing, chunks, work = self._search.machine, self._plan.timing, [], []
         for chunk, contents in zip(self._chunks_on[stage], own, strict=True):
             seconds = timing.layers(contents, policy)
             if chunk == len(choice.split) - 1:
                 seconds = seconds._replace(forward=seconds.forward + timing.head)
-            chunks.append(self._search.units_of(choice, chunk, stage, contents))
+            chunks.append(self._search.pieces_of(choice, chunk, stage, contents))
             work.append(self._plan.work(seconds, chunks[-1]))
-        busy = choice.microbatches * sum(map(sum, work)) * self._search.machine.slowdown(1)
-        memory = self._plan.memory_of(chunks, self._held[stage])
-        return self._search.machine.excess(memory.peak, memory.host), _rounded(busy), memory.host
+        busy = choice.microbatches * sum(map(sum, work)) * machine.slowdown(1)
+        busy = max(busy, self._plan.holdings[stage].bytes_out(chunks) / machine.host_speed)
+        memory = self._plan.memory_of(stage, chunks)
+        return machine.excess(memory.peak, memory.host), _rounded(busy), memory.host
 
 
 def _rounded(seconds: float) -> float:

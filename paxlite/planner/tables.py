@@ -3,6 +3,7 @@
 from typing import Any
 
 from paxlite import terminal
+from paxlite.hardware import accelerators
 from paxlite.layers.language_model import LanguageModel
 from paxlite.planner.plan import Plan
 from paxlite.run import display
@@ -48,9 +49,33 @@ def as_text(plan: Plan, source: str) -> str:
         *dict.fromkeys(f"attention kernel: {k}" for k in machine.kernels(model)),
         *dict.fromkeys(f"experts' kernel: {k}" for k in machine.experts_kernels(model)),
         f"estimate: {plan.seconds:.3g} s a step, MFU {plan.mfu:.0%}, {speeds}",
-        "It does not fit. --search looks for settings that do." if plan.excess else "It fits.",
+        _verdict(plan),
     ]
     return "\n".join(lines)
+
+
+def _verdict(plan: Plan) -> str:
+    if not plan.excess:
+        return "It fits."
+    stage = max(plan.stages, key=lambda stage: plan.memory[stage].host)
+    if plan.memory[stage].host > plan.machine.host_memory:
+        return f"It does not fit: {too_much_offload(plan, stage, plan.machine.host_memory)}"
+    return "It does not fit. --search looks for settings that do."
+
+
+def too_much_offload(plan: Plan, stage: int, room: float) -> str:
+    """What to say of a stage whose host has only `room` for each of its devices."""
+    ways = ["recompute there in its place (`paxlite plan --search` chooses)"]
+    ways.append("raise NUM_MICROBATCHES, so that each is smaller")
+    if plan.total_on(stage).host_optimizer:
+        ways.append("turn OFFLOAD_OPTIMIZER off")
+    if plan.machine.accelerator.platform == "gpu":
+        ways.append(f"if the host has more, raise {accelerators.PINNED_LIMIT}")
+    return (
+        f"under {plan.layout.policy_on(stage)}, each device of stage {stage} offloads "
+        f"{size(plan.memory[stage].host)}, but the host has {size(room)} for it. To make room, "
+        f"{'; or '.join(ways)}."
+    )
 
 
 def as_json(plan: Plan) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Nothing here reads an array on the host. Calls and transfers are only dispatched
 wait on one another, so every process of a run can go through the same loop.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from paxlite.layers.embedding import TABLE
 from paxlite.layers.stack import Weights
 from paxlite.stages import engines, loads, references, units
 from paxlite.stages.actions import Action, Kind
+from paxlite.stages.copies import Copy, Direction
 from paxlite.stages.pipelining import Pipelining
 from paxlite.stages.programs import (
     ACTIVATIONS,
@@ -25,9 +27,9 @@ from paxlite.stages.programs import (
     SUMS,
     HeadPrograms,
     Inputs,
+    Kept,
     LayerPrograms,
     Programs,
-    Residuals,
     sown_weight,
 )
 from paxlite.stages.runtime import Program, Role, Runtime
@@ -58,7 +60,8 @@ class Executor:
         embedding = units.embedding(trainee, settings, first, self.meshes[first])
         bodies[0].insert(0, embedding)
         head = units.head(trainee, settings, last, self.meshes[last])
-        self.chunks = [[LayerPrograms(self.model, u, options) for u in body] for body in bodies]
+        self._by_form: dict[Hashable, LayerPrograms] = {}
+        self.chunks = [[self._programs_of(unit) for unit in body] for body in bodies]
         self.head = HeadPrograms(self.model, head, options)
         everything: list[Programs] = [*(p for chunk in self.chunks for p in chunk), self.head]
         self.programs = {programs.unit.name: programs for programs in everything}
@@ -80,6 +83,12 @@ class Executor:
         if isinstance(self.meshes[0], Mesh):  # On abstract devices, it can only be rehearsed.
             self.use(Runtime(self.meshes))
 
+    def _programs_of(self, unit: Unit) -> LayerPrograms:
+        form = unit.form or unit
+        if form not in self._by_form:
+            self._by_form[form] = LayerPrograms(self.model, unit, self.compiler_options)
+        return self._by_form[form].shared_with(unit)
+
     def _sown_weight(self, stage: int) -> Program:
         mesh, options = self.meshes[stage], self.compiler_options
         where = f"stage {stage}", stage, mesh, options, NamedSharding(mesh, PartitionSpec())
@@ -94,8 +103,10 @@ class Executor:
         sends = lambda a: (to := self.receiver(a)) and stage_of[to.chunk] != stage_of[a.chunk]
         self.own_order = [a for a in self.order if runtime.is_local(stage_of[a.chunk]) or sends(a)]
 
-    def receiver(self, action: Action) -> Action | None:
+    def receiver(self, action: Action | Copy) -> Action | None:
         """The action that starts from the x, or the gradient of x, that `action` makes."""
+        if isinstance(action, Copy):
+            return None
         kind, chunk, microbatch = action
         if kind is Kind.FORWARD and chunk < len(self.chunks) - 1:
             return Action(kind, chunk + 1, microbatch)
@@ -165,9 +176,8 @@ class Executor:
         for stage, chunk in zip(self.stage_of, self.chunks, strict=True):
             x = self.runtime.send(x, stage)
             for p in chunk:
-                x = self.runtime.call(
-                    p.evaluate, working[p.unit.name], x, inputs[stage], microbatch
-                )
+                given = working[p.unit.name], x, inputs[stage], p.place(int(microbatch))
+                x = self.runtime.call(p.evaluate, *given)
             self.runtime.pace(x, stage)
         return x
 
@@ -189,10 +199,26 @@ class Step:
         self.sums = {unit.name: executor.no_sums(unit) for unit in executor.units}
         self.inbox: dict[Action, Any] = {}  # The x, or its gradient, that an action starts from.
         # What F leaves for B, and what B leaves for W, by unit and microbatch.
-        self.residuals: dict[tuple[str, int], Residuals] = {}
-        self.put_off: dict[tuple[str, int], Any] = {}
+        self.residuals: dict[tuple[str, int], Kept] = {}
+        self.put_off: dict[tuple[str, int], Kept] = {}
 
-    def run(self, action: Action) -> None:
+    def run(self, step: Action | Copy) -> None:
+        if isinstance(step, Copy):
+            self._copy(step)
+        else:
+            self._act(step)
+
+    def _copy(self, copy: Copy) -> None:
+        runtime, stage = self.runtime, self.executor.stage_of[copy.chunk]
+        move = runtime.offload if copy.kind is Direction.OUT else runtime.fetch
+        waiting = self.residuals if copy.needed_by is Kind.BACKWARD else self.put_off
+        keys = ((p.unit.name, copy.microbatch) for p in self.executor.chunks[copy.chunk])
+        with jax.profiler.TraceAnnotation(str(copy)):
+            moved = move({key: waiting[key].leaving for key in keys if key in waiting}, stage)
+        for key, leaving in moved.items():
+            waiting[key] = waiting[key]._replace(leaving=leaving)
+
+    def _act(self, action: Action) -> None:
         kind, chunk, microbatch = action
         stage = self.executor.stage_of[chunk]
         with jax.profiler.TraceAnnotation(str(action)):
@@ -232,7 +258,7 @@ class Step:
     def _forward(self, chunk: int, microbatch: int, x: Any) -> jax.Array:
         for programs in self.executor.chunks[chunk]:
             name, inputs = programs.unit.name, self.inputs[programs.unit.stage]
-            given = self.working[name], x, inputs, np.int32(microbatch), self.sums[name]
+            given = self.working[name], x, inputs, programs.place(microbatch), self.sums[name]
             x, self.sums[name], residuals = self.runtime.call(programs.forward, *given)
             if programs.unit.has_backward:
                 self.residuals[name, microbatch] = residuals
@@ -253,7 +279,10 @@ class Step:
             given = self.working[name], *saved, self.accumulators[name]
             if chunk in self.executor.split and programs.has_w:
                 dx, total, rest = self.runtime.call(programs.backward_input, *given)
-                self.put_off[name, microbatch] = references.resolve(rest, saved)
+                rest = references.resolve(rest, saved, "given")
+                # Gradients cannot be recomputed. So a policy that offloads takes all of it.
+                leaving = jax.tree.leaves(rest) if programs.unit.offloaded else []
+                self.put_off[name, microbatch] = Kept.of(rest, leaving)
             else:
                 dx, total = self.runtime.call(programs.backward, *given)
             self.accumulators[name] = total

@@ -5,7 +5,9 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from paxlite.policy import Policy
+from paxlite.policy import Policy, offloads
+
+_MOST_PIECES = 8  # More would leave less on the device, for more calls and smaller copies.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +17,21 @@ class Chunk:
     stage: int
     layers: range
     policy: Policy
+
+    @property
+    def pieces(self) -> list["Chunk"]:
+        """The parts that it is run in, so that it can offload one while it works on the next."""
+        sizes = piece_sizes(len(self.layers), self.policy)
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=self.layers.start))
+        return [Chunk(self.stage, range(*bound), self.policy) for bound in bounds]
+
+
+def piece_sizes(layers: int, policy: Policy) -> list[int]:
+    """All but the last are equal, so that they can share their programs."""
+    if not (layers and offloads(policy)):
+        return [layers]
+    size = -(-layers // _MOST_PIECES)
+    return [min(size, layers - start) for start in range(0, layers, size)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +55,10 @@ class Layout:
     def num_meshes(self) -> int:
         """Stages that share a mesh share their programs. Here, none do."""
         return self.num_stages
+
+    @property
+    def pieces(self) -> list[Chunk]:
+        return [piece for chunk in self.chunks for piece in chunk.pieces]
 
     def chunks_on(self, stage: int) -> list[int]:
         return [index for index, chunk in enumerate(self.chunks) if chunk.stage == stage]

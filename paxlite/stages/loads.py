@@ -4,7 +4,7 @@ The counts are among a unit's sums, one `[layers, experts]` array for each route
 they add up over microbatches and devices as the rest do, and no layout changes them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,7 +15,9 @@ from paxlite.layers.contract import Sums
 from paxlite.layers.experts.router import bias_name
 from paxlite.layers.sown import LOADS, Sown
 from paxlite.layers.stack import Weights
-from paxlite.stages.units import Bank
+from paxlite.stages.units import Bank, Unit
+
+Counts = Mapping[str, jax.Array]  # A bank's, by the router's name.
 
 
 class Fullest(NamedTuple):
@@ -28,8 +30,8 @@ class Fullest(NamedTuple):
 def shapes(banks: Sequence[Bank]) -> dict[str, tuple[int, ...]]:
     """Of one replica's counts, by their names among the sums."""
     return {
-        _name(bank, name): (len(bank.layers), router.num_experts)
-        for bank in banks
+        _name(place, name): (len(bank.layers), router.num_experts)
+        for place, bank in enumerate(banks)
         for name, router in bank.routers.items()
     }
 
@@ -37,18 +39,27 @@ def shapes(banks: Sequence[Bank]) -> dict[str, tuple[int, ...]]:
 def counted(banks: Sequence[Bank], sown: Sequence[Sown]) -> Sums:
     """From what each bank's layers have kept for some rows."""
     return {
-        _name(bank, name): kept[LOADS][name].sum(axis=1)
-        for bank, kept in zip(banks, sown, strict=True)
+        _name(place, name): kept[LOADS][name].sum(axis=1)
+        for place, (bank, kept) in enumerate(zip(banks, sown, strict=True))
         for name in bank.routers
     }
 
 
-def fullest(banks: Sequence[Bank], sums: Sequence[Sums]) -> Fullest:
+def of_the_batch(units: Sequence[Unit], sums: Sequence[Sums]) -> dict[Bank, Counts]:
+    """From the units' sums, which have a replica axis."""
+    return {
+        bank: {name: own[_name(place, name)].sum(axis=0) for name in bank.routers}
+        for unit, own in zip(units, sums, strict=True)
+        for place, bank in enumerate(unit.banks)
+    }
+
+
+def fullest(counts: Mapping[Bank, Counts]) -> Fullest:
     """Among all these layers."""
     over_mean, of_the_way = [jnp.float32(0)], [jnp.float32(0)]
-    for bank in banks:
+    for bank, own in counts.items():
         for name, router in bank.routers.items():
-            counts_LE = _of_the_batch(sums, bank, name)
+            counts_LE = own[name]
             load = (counts_LE.max(axis=1) / jnp.maximum(counts_LE.mean(axis=1), 1e-9)).max()
             over_mean.append(load)
             if (highest := router.num_experts / router.experts_per_token) > 1:
@@ -56,14 +67,12 @@ def fullest(banks: Sequence[Bank], sums: Sequence[Sums]) -> Fullest:
     return Fullest(jnp.stack(over_mean).max(), jnp.stack(of_the_way).max())
 
 
-def with_biases_moved(
-    bank: Bank, weights: Weights, sums: Sequence[Sums], is_taken: jax.Array
-) -> Weights:
+def with_biases_moved(bank: Bank, weights: Weights, counts: Counts, is_taken: jax.Array) -> Weights:
     """Each router's bias goes a step up for an expert below the mean, and down for one above."""
     old, moved = trees.by_name(weights), {}
     for name, router in bank.routers.items():
         if (bias := bias_name(name)) in bank.assignment.biases:
-            counts_LE = _of_the_batch(sums, bank, name)
+            counts_LE = counts[name]
             direction_LE = jnp.sign(
                 counts_LE.sum(axis=1, keepdims=True) - counts_LE * router.num_experts
             )
@@ -71,11 +80,6 @@ def with_biases_moved(
     return trees.replaced(weights, moved)
 
 
-def _of_the_batch(sums: Sequence[Sums], bank: Bank, router: str) -> jax.Array:
-    """From the sums of a stage's units, which have a replica axis."""
-    name = _name(bank, router)
-    return next(own[name] for own in sums if name in own).sum(axis=0)
-
-
-def _name(bank: Bank, router: str) -> str:
-    return f"{LOADS}/{bank.name}/{router}"
+def _name(place: int, router: str) -> str:
+    """By the bank's place in its unit, so that it is the same for units that share programs."""
+    return f"{LOADS}/{place}/{router}"

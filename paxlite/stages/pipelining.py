@@ -11,12 +11,13 @@ from paxlite.stages.actions import Action, Kind, Schedule, Work
 from paxlite.stages.balance import Split, balanced_split
 from paxlite.stages.layout import Layout, OneProgramLayout, round_and_round, there_and_back
 
-ScheduleName = Literal["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv", "spmd"]
+ScheduleName = Literal["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv", "v_half", "spmd"]
 Generator = Callable[[Layout, int], Schedule]
 
 _FIXED: dict[object, Generator] = {
     "1f1b": schedules.one_forward_one_backward,
     "gpipe": schedules.gpipe,
+    "v_half": schedules.v_half,
     "spmd": schedules.gpipe,
 }
 _BY_COST: dict[object, Callable[[Layout, int, Sequence[Work], int], Schedule]] = {
@@ -24,6 +25,7 @@ _BY_COST: dict[object, Callable[[Layout, int, Sequence[Work], int], Schedule]] =
     "zero_bubble": schedules.zero_bubble,
     "zbv": schedules.zero_bubble,
 }
+_IN_A_V = ("zbv", "v_half")
 
 
 class Model(Protocol):
@@ -85,9 +87,9 @@ class Pipelining:
     @property
     def route(self) -> list[int]:
         """Each chunk's stage."""
-        usual = 2 if self.schedule in ("interleaved", "zbv") else 1
+        usual = 2 if self.schedule in ("interleaved", *_IN_A_V) else 1
         passes = self.chunks_per_stage or max(len(self.layer_split or ()) // self.num_stages, usual)
-        way = there_and_back if self.schedule == "zbv" else round_and_round
+        way = there_and_back if self.schedule in _IN_A_V else round_and_round
         return way(self.num_stages, passes)
 
     def layout(self, model: Model) -> Layout:
@@ -103,6 +105,8 @@ class Pipelining:
                 "NUM_LAYERS",
                 "NUM_STAGES",
             )
+        if self.schedule == "v_half":
+            self._check_v_half()
         if self.schedule != "spmd":
             split = split or split_by_cost(model, self.route, policies)
             return Layout.of(split, self.route, policies)
@@ -138,6 +142,21 @@ class Pipelining:
                     "MAX_LIVE_MICROBATCHES",
                     "PIPELINE_SCHEDULE",
                 )
+
+    def _check_v_half(self) -> None:
+        if (passes := len(self.route) // self.num_stages) != 2:
+            raise InputError(
+                f"PIPELINE_SCHEDULE 'v_half' has 2 chunks on each stage, but CHUNKS_PER_STAGE or "
+                f"LAYER_SPLIT gives {passes}. Set them to None, or use 'zbv', which takes any.",
+                *("PIPELINE_SCHEDULE", "CHUNKS_PER_STAGE", "LAYER_SPLIT"),
+            )
+        if self.num_microbatches < self.num_stages:
+            raise InputError(
+                f"NUM_MICROBATCHES is {self.num_microbatches}, which is too few for "
+                f"PIPELINE_SCHEDULE 'v_half' to fill {self.num_stages} stages. Give at least "
+                f"{self.num_stages}, or use 'zbv', which takes any count.",
+                *("NUM_MICROBATCHES", "PIPELINE_SCHEDULE", "NUM_STAGES"),
+            )
 
     def _check_split(self, split: tuple[int, ...], num_layers: int) -> None:
         passes = len(self.route) // self.num_stages

@@ -4,14 +4,17 @@ Activations have a leading replica axis, R, and so do the sums and the gradients
 adds up its own microbatches, and plain data parallelism costs one reduction a step.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding, PartitionSpec
 
-from paxlite import trees
+from paxlite import jaxprs, trees
 from paxlite.data.batch import Batch
 from paxlite.hardware.compiler_options import Options
 from paxlite.hardware.sharding import BATCH_AXES
@@ -27,7 +30,27 @@ ACTIVATIONS = PartitionSpec("replica", BATCH_AXES)  # [R, B, T, D]
 MICROBATCHES = PartitionSpec(None, "replica", BATCH_AXES)  # [M, R, B, T]
 SUMS = PartitionSpec("replica")  # [R]
 
-Residuals = Any  # What `jax.vjp` returns: a tree of the arrays that the backward pass needs.
+
+class Kept(NamedTuple):
+    """What F leaves for B, which is the function that `jax.vjp` returns, or B for W."""
+
+    staying: Any
+    leaving: Any  # The arrays that the policy offloads. `staying` refers to them.
+
+    @classmethod
+    def of(cls, tree: Any, leaving: list[jax.Array]) -> "Kept":
+        distinct = list({id(array): array for array in leaving}.values())
+        return cls(references.refer(tree, distinct, "leaving"), distinct)
+
+    def whole(self) -> Any:
+        return references.resolve(self.staying, self.leaving, "leaving")
+
+
+class Place(NamedTuple):
+    """What a call works on."""
+
+    microbatch: Any
+    first_layer: Any
 
 
 class Inputs(NamedTuple):
@@ -121,12 +144,21 @@ class LayerPrograms(Programs):
         )
         self.evaluate = self._program(self._evaluate, Role.OTHER, y)
 
+    def shared_with(self, unit: Unit) -> "LayerPrograms":
+        """The same programs, for a unit of the same form."""
+        other = copy.copy(self)
+        other.unit = unit
+        return other
+
+    def place(self, microbatch: int) -> Place:
+        return Place(np.int32(microbatch), np.int32(self.unit.first_layer))
+
     def _forward(
-        self, weights: Weights, x: Any, inputs: Inputs, microbatch: jax.Array, sums: Sums
-    ) -> tuple[jax.Array, Sums, Residuals]:
+        self, weights: Weights, x: Any, inputs: Inputs, place: Place, sums: Sums
+    ) -> tuple[jax.Array, Sums, Kept | None]:
         seed, step = inputs.seed_and_step
         key = self.model.dropout_key(jax.random.key(seed), step)
-        function, weights = self._function(inputs, microbatch, key), self._spread(weights)
+        function, weights = self._function(inputs, place, key), self._spread(weights)
         if not self.unit.has_backward:
             y, own = function(weights, x)
             return y, _add(sums, own), None
@@ -135,46 +167,57 @@ class LayerPrograms(Programs):
             y, own = function(weights, x)
             return (y, {name: inputs.sown_weight * own[name] for name in self.losses}), own
 
-        (y, _), pullback, own = jax.vjp(*self._of_trained(with_losses, weights), x, has_aux=True)
-        return y, _add(sums, own), references.refer(pullback, weights)
+        def with_pullback(weights: Weights, x: Any) -> tuple[jax.Array, Sums, Any]:
+            of_trained = self._of_trained(with_losses, weights)
+            (y, _), pullback, own = jax.vjp(*of_trained, x, has_aux=True)
+            return y, own, references.refer(pullback, weights, "weights")
 
-    def _pulled_back(self, weights: Weights, residuals: Residuals, dy: jax.Array) -> Any:
+        if not self.unit.offloaded:
+            y, own, pullback = with_pullback(weights, x)
+            return y, _add(sums, own), Kept(pullback, [])
+        (y, own, pullback), names = _with_names(with_pullback, weights, x)
+        arrays = zip(jax.tree.leaves(pullback), jax.tree.leaves(names[2]), strict=True)
+        leaving = [array for array, name in arrays if name in self.unit.offloaded]
+        return y, _add(sums, own), Kept.of(pullback, leaving)
+
+    def _pulled_back(self, weights: Weights, residuals: Kept, dy: jax.Array) -> Any:
         """The gradients by x and by the trained weights, from `dy` and the unit's own losses."""
         seeds = {name: jnp.ones(self.replicas) for name in self.losses}
-        d_weights, dx = references.resolve(residuals, weights)((dy, seeds))
+        d_weights, dx = references.resolve(residuals.whole(), weights, "weights")((dy, seeds))
         return dx, d_weights
 
     def _backward(
-        self, weights: Weights, residuals: Residuals, dy: jax.Array, accumulator: Weights
+        self, weights: Weights, residuals: Kept, dy: jax.Array, accumulator: Weights
     ) -> tuple[Any, Weights]:
         dx, d_weights = self._pulled_back(self._spread(weights), residuals, dy)
         return _done() if dx is None else dx, _add(accumulator, d_weights)
 
     def _backward_input(
-        self, weights: Weights, residuals: Residuals, dy: jax.Array, accumulator: Weights
+        self, weights: Weights, residuals: Kept, dy: jax.Array, accumulator: Weights
     ) -> tuple[jax.Array, Weights, Any]:
         """B. The rest of the backward pass refers to the residuals and `dy` that it needs."""
         given = self._spread(weights), residuals, dy
         dx, d_weights, rest = split_backward.start(self._pulled_back, *given)
-        return dx, _add(accumulator, d_weights), references.refer(rest, (residuals, dy))
+        return dx, _add(accumulator, d_weights), references.refer(rest, (residuals, dy), "given")
 
-    def _backward_weights(self, rest: Any, accumulator: Weights) -> Any:
+    def _backward_weights(self, rest: Kept, accumulator: Weights) -> Any:
         """W."""
-        return _done(), _add(accumulator, rest())
+        return _done(), _add(accumulator, rest.whole()())
 
-    def _evaluate(self, weights: Weights, x: Any, inputs: Inputs, microbatch: jax.Array) -> Any:
-        return self._function(inputs, microbatch, key=None)(self._spread(weights), x)[0]
+    def _evaluate(self, weights: Weights, x: Any, inputs: Inputs, place: Place) -> Any:
+        return self._function(inputs, place, key=None)(self._spread(weights), x)[0]
 
     def _function(
-        self, inputs: Inputs, microbatch: jax.Array, key: jax.Array | None
+        self, inputs: Inputs, place: Place, key: jax.Array | None
     ) -> Callable[[Weights, Any], tuple[jax.Array, Sums]]:
         """The unit on one microbatch, as a function of each replica's weights and `x`."""
-        batch = jax.tree.map(lambda field: field[microbatch], inputs.batch)
+        batch = jax.tree.map(lambda field: field[place.microbatch], inputs.batch)
         replicas, rows = batch.tokens.shape[:2]
-        first_rows = (microbatch * replicas + jnp.arange(replicas)) * rows
+        first_rows = (place.microbatch * replicas + jnp.arange(replicas)) * rows
 
         def one_replica(weights: Weights, x: Any, batch: Batch, first_row: jax.Array) -> Any:
-            y, sown = self.unit.apply(weights, x, batch, ModelCall.of(batch, first_row, key))
+            call = ModelCall.of(batch, first_row, key).skip(place.first_layer)
+            y, sown = self.unit.apply(weights, x, batch, call)
             return y, contract.sums_of(sown, batch) | loads.counted(self.unit.banks, sown)
 
         every_replica = self._over_replicas(one_replica, (self.replica_axis, 0, 0, 0))
@@ -236,6 +279,15 @@ class HeadPrograms(Programs):
     @staticmethod
     def _with_targets(x: jax.Array, inputs: Inputs, microbatch: jax.Array) -> loss.Slice:
         return x, inputs.batch.targets[microbatch], inputs.batch.counted[microbatch]
+
+
+def _with_names(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    """`function(*args)`, and in a tree of the same form each result's checkpoint name, or ""."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    tree = jax.tree.structure(shapes)
+    results = jaxpr_as_fun(traced)(*jax.tree.leaves(args))
+    names = [name or "" for name in jaxprs.names_of_results(traced)]
+    return jax.tree.unflatten(tree, results), jax.tree.unflatten(tree, names)
 
 
 def _add(totals: Any, more: Any) -> Any:

@@ -12,17 +12,20 @@ import jax
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Reference:
+    source: str
     index: int
 
 
-def refer(tree: Any, known: Any) -> Any:
-    """`tree`, with a reference in place of each array that is one of `known`."""
-    references = {id(array): _Reference(i) for i, array in enumerate(jax.tree.leaves(known))}
+def refer(tree: Any, known: Any, source: str) -> Any:
+    """`tree`, with a reference in place of each array that is one of `known`, by that name."""
+    arrays = enumerate(jax.tree.leaves(known))
+    references = {id(array): _Reference(source, index) for index, array in arrays}
     return jax.tree.map(lambda leaf: references.get(id(leaf), leaf), tree)
 
 
-def resolve(tree: Any, known: Any) -> Any:
+def resolve(tree: Any, known: Any, source: str) -> Any:
     """Undoes `refer`."""
-    arrays, is_reference = jax.tree.leaves(known), lambda node: isinstance(node, _Reference)
+    arrays = jax.tree.leaves(known)
+    is_reference = lambda node: isinstance(node, _Reference) and node.source == source
     array_for = lambda leaf: arrays[leaf.index] if is_reference(leaf) else leaf
     return jax.tree.map(array_for, tree, is_leaf=is_reference)

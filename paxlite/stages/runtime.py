@@ -1,4 +1,4 @@
-"""All that a step does to devices: it calls programs, and moves arrays between stages."""
+"""All that a step does to devices: it calls programs, and moves arrays."""
 
 import collections
 import contextlib
@@ -90,6 +90,7 @@ class Runtime:
         self.meshes = meshes
         self._results_elsewhere: dict[Program, tuple[list[Any], Any]] = {}
         self._in_flight = [collections.deque[jax.Array]() for _ in meshes]
+        self._on_its_way_out: dict[int, Any] = {}  # By stage, the latest copy to the host.
 
     def is_local(self, stage: int) -> bool:
         """Whether this process has any of the stage's devices."""
@@ -125,9 +126,7 @@ class Runtime:
         target = NamedSharding(self.meshes[stage], x.sharding.spec)
         if not target.is_fully_addressable and _hosts(x.sharding.mesh) == _hosts(target.mesh):
             # JAX refuses a move within each of several processes, as when replicas span the hosts.
-            pairs = dict(zip(x.sharding.mesh.devices.flat, target.mesh.devices.flat, strict=True))
-            shards = [jax.device_put(s.data, pairs[s.device]) for s in x.addressable_shards]
-            return jax.make_array_from_single_device_arrays(x.shape, target, shards, dtype=x.dtype)
+            return _shard_by_shard(x, target)
         sent = jax.device_put(x, target)
         return sent.block_until_ready() if self._queue_depth == 0 else sent
 
@@ -138,11 +137,26 @@ class Runtime:
         would hold far more than the schedule's peak.
         """
         if result is not None:
-            queue = self._in_flight[stage]
-            queue.append(result)
-            if len(queue) > self._queue_depth:
-                with device_errors(stage):
-                    queue.popleft().block_until_ready()
+            self._in_flight[stage].append(result)
+            self._wait(stage, unfinished=self._queue_depth)
+
+    def offload(self, arrays: Any, stage: int) -> Any:
+        """Starts a copy to the host, once the one before has left the device."""
+        with device_errors(stage):
+            jax.block_until_ready(self._on_its_way_out.pop(stage, None))
+            self._on_its_way_out[stage] = copies = _in_memory(arrays, "pinned_host")
+        return copies
+
+    def fetch(self, arrays: Any, stage: int) -> Any:
+        """Starts a copy back, once the stage is at its latest action. It takes its room at once."""
+        self._wait(stage, unfinished=1)
+        with device_errors(stage):
+            return _in_memory(arrays, "device")
+
+    def _wait(self, stage: int, unfinished: int) -> None:
+        with device_errors(stage):
+            while len(self._in_flight[stage]) > unfinished:
+                self._in_flight[stage].popleft().block_until_ready()
 
     @functools.cached_property
     def _queue_depth(self) -> int:
@@ -150,6 +164,23 @@ class Runtime:
         # behind a transfer can starve the backend's threads, and it deadlocks.
         is_cpu = self.meshes[0].devices.flat[0].platform == "cpu"
         return 0 if is_cpu and jax.process_count() > 1 and jax.local_device_count() > 1 else 2
+
+
+def _in_memory(arrays: Any, kind: str) -> Any:
+    targets = jax.tree.map(lambda x: x.sharding.with_memory_kind(kind), arrays)
+    if all(target.is_fully_addressable for target in jax.tree.leaves(targets)):
+        return jax.device_put(arrays, targets)
+    # JAX would compile a program for it, which would queue with the stage's own.
+    return jax.tree.map(_shard_by_shard, arrays, targets)
+
+
+def _shard_by_shard(x: jax.Array, target: NamedSharding) -> jax.Array:
+    """`x`, which is sharded as `target` is, with each shard moved within its own process."""
+    source: Any = x.sharding
+    pairs = dict(zip(source.mesh.devices.flat, target.mesh.devices.flat, strict=True))
+    on = functools.partial(jax.sharding.make_single_device_sharding, memory_kind=target.memory_kind)
+    shards = [jax.device_put(s.data, on(pairs[s.device])) for s in x.addressable_shards]
+    return jax.make_array_from_single_device_arrays(x.shape, target, shards, dtype=x.dtype)
 
 
 @functools.cache

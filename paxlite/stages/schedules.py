@@ -7,11 +7,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from paxlite.policy import Policy, offloads
 from paxlite.stages.actions import Action, Kind, Schedule, Work
 from paxlite.stages.layout import Layout
 from paxlite.stages.simulator import simulate
 
 F, B, W = Kind
+_PERIOD = 6  # The ticks between microbatches in a block: F, B and W for each of two chunks.
 
 
 def gpipe(layout: Layout, microbatches: int) -> Schedule:
@@ -52,7 +54,53 @@ def interleaved(layout: Layout, microbatches: int, work: Sequence[Work], room: i
 def zero_bubble(layout: Layout, microbatches: int, work: Sequence[Work], room: int) -> Schedule:
     """As `interleaved`, but each W is put off until its stage would idle or needs the room."""
     found = [_Play(layout, microbatches, work, room, (F, B, W), t).schedule() for t in _TACTICS]
-    return min(found, key=lambda schedule: simulate(schedule, work).duration)
+    first, *rest = min(found, key=lambda schedule: simulate(schedule, work).duration)
+    if not splits_first_chunk(len(layout.chunks_on(0)), layout.policy_on(0)):
+        first = [action for action in first if action.kind is not W]
+    return [first, *rest]
+
+
+def splits_first_chunk(passes: int, policy: Policy) -> bool:
+    """Under `zero_bubble`. No stage waits for that chunk's B, so alone, it has no use for a W.
+
+    Its W would follow at once, and what waited for that would stay on a device meant to offload.
+    """
+    return passes > 1 or not offloads(policy)
+
+
+def v_half(layout: Layout, microbatches: int) -> Schedule:
+    """One block of six actions for each stage, repeated for each microbatch, on the V layout.
+
+    It is from Qi and others, "Pipeline parallelism with controllable memory" (2024). A stage holds
+    an action's results for as many microbatches as start while they wait, so the block is short.
+    """
+    schedule = []
+    for stage in range(layout.num_stages):
+        ticks = _v_half_block(stage, layout.num_stages)
+        actions = (Action(*own, m) for own in ticks for m in range(microbatches))
+        schedule.append(sorted(actions, key=lambda a: ticks[a[:2]] + _PERIOD * a.microbatch))
+    return schedule
+
+
+def _v_half_block(stage: int, stages: int) -> dict[tuple[Kind, int], int]:
+    """When each kind of action on each of the stage's chunks takes the first microbatch.
+
+    A pass takes two ticks from stage to stage on its way down, and one on its way back. With an
+    even count of stages, the backward pass waits for three, or it would meet a forward's tick.
+    """
+    early, late = stage, 2 * stages - 1 - stage
+    turn = 3 * stages - 1 + (0 if stages % 2 else 3)
+    ticks = {
+        (F, early): 2 * stage,
+        (F, late): 3 * stages - 2 - stage,
+        (B, late): turn + 2 * stage,
+        (B, early): turn + 3 * stages - 1 - stage,
+    }
+    for chunk in (late, early):
+        taken = {tick % _PERIOD for tick in ticks.values()}
+        later = itertools.count(ticks[B, chunk])
+        ticks[W, chunk] = next(tick for tick in later if tick % _PERIOD not in taken)
+    return ticks
 
 
 def _passes(layout: Layout, stage: int, groups: list[range]) -> tuple[list[Action], list[Action]]:

@@ -3,11 +3,13 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from paxlite.errors import InputError
 from paxlite.stages.actions import Action, Kind, Schedule, Work, split_chunks
+from paxlite.stages.copies import Copy, Trips
+from paxlite.stages.host_link import Cargo, HostLink
 from paxlite.stages.layout import Layout
 
 
@@ -33,6 +35,7 @@ class Timeline:
     slots: tuple[Slot, ...]
     num_stages: int
     split: frozenset[int]
+    copies: Sequence[Sequence[tuple[float, float, Copy]]]  # Each stage's, with starts and ends.
 
     @property
     def duration(self) -> float:
@@ -86,13 +89,21 @@ def validate(schedule: Schedule, layout: Layout, microbatches: int) -> None:
     simulate(schedule, [Work(1, 1, 1)] * len(layout.chunks))
 
 
-def simulate(schedule: Schedule, work: Sequence[Work], hop: float = 0) -> Timeline:
+def simulate(
+    schedule: Schedule,
+    work: Sequence[Work],
+    hop: float = 0,
+    cargo: Mapping[int, Cargo] | None = None,
+) -> Timeline:
     """Starts each action as soon as its stage is free and its input is there.
 
     `work` is each chunk's, and `hop` is the time that an input takes from one stage to another.
+    `cargo` has the chunks that offload. Without it, no copy is made.
     """
     queues, split = [collections.deque(actions) for actions in schedule], split_chunks(schedule)
     free_at = [0.0] * len(queues)
+    trips = Trips(schedule if cargo else [])
+    links = [HostLink(trips) for _ in queues]
     done: dict[Action, Slot] = {}
     while any(queues):
         placed = len(done)
@@ -101,13 +112,18 @@ def simulate(schedule: Schedule, work: Sequence[Work], hop: float = 0) -> Timeli
                 action, start = queue.popleft(), free_at[stage]
                 if source:
                     start = max(start, done[source].end + hop * (done[source].stage != stage))
-                free_at[stage] = start + work[action.chunk].of(action.kind, action.chunk in split)
+                seconds = work[action.chunk].of(action.kind, action.chunk in split)
+                if cargo and (own := cargo.get(action.chunk)):
+                    start, free_at[stage] = links[stage].run(action, own, start, seconds)
+                else:
+                    free_at[stage] = start + seconds
                 done[action] = Slot(start, free_at[stage], stage, action)
         if len(done) == placed:
             stuck = (f"stage {s} waits at {queue[0]}" for s, queue in enumerate(queues) if queue)
             raise _fault(f"deadlocks: {'; '.join(stuck)}")
     # The sort is stable, so an action that takes no time still comes before those that wait for it.
-    return Timeline(tuple(sorted(done.values(), key=lambda slot: slot.start)), len(queues), split)
+    slots = tuple(sorted(done.values(), key=lambda slot: slot.start))
+    return Timeline(slots, len(queues), split, [link.copies for link in links])
 
 
 def _fault(what: str) -> InputError:

@@ -20,13 +20,12 @@ from paxlite.layers.stack import Weights
 from paxlite.optimizer import shadows
 from paxlite.optimizer.rule import Optimizer
 from paxlite.stages import loads
-from paxlite.stages.actions import Kind
+from paxlite.stages.actions import Action, Kind
 from paxlite.stages.executor import ByBank, Executor
 from paxlite.stages.programs import Inputs
 from paxlite.stages.rehearsal import Compilation, Rehearsal
 from paxlite.stages.runtime import Program, Role
 from paxlite.stages.summary import GRAD_NORM, Ledger, Summary, is_finite
-from paxlite.stages.trainee import HEAD
 from paxlite.stages.units import Bank, Shapes, shardings
 
 
@@ -69,7 +68,7 @@ class TrainStep:
         runtime = self.executor.runtime
         shares = []
         for stage, given in zip(self._stages, inputs, strict=True):
-            batch = given.batch if HEAD in stage.units else None
+            batch = given.batch if self.executor.head.unit in stage.units else None
             shares.append(runtime.call(stage.share, stage.own(gradients), stage.sums(sums), batch))
         # Summed in one place, so that every stage has the same figures to the bit.
         total = runtime.call(self._total, [runtime.send(share, 0) for share in shares])
@@ -95,8 +94,8 @@ class TrainStep:
         """Takes a step of one microbatch on shapes: every F, then every B, then every W."""
         step = copy.copy(self)
         step.executor = executor = copy.copy(self.executor)
-        first = (action for action in executor.order if action.microbatch == 0)
-        executor.order = sorted(first, key=lambda action: list(Kind).index(action.kind))
+        first = [a for a in executor.order if isinstance(a, Action) and a.microbatch == 0]
+        executor.order = [action for kind in Kind for action in first if action.kind is kind]
         executor.use(rehearsal)
         if with_init:
             step.init()
@@ -135,7 +134,7 @@ class _Stage:
 
     def __init__(self, step: TrainStep, stage: int) -> None:
         self.step, mesh = step, step.executor.meshes[stage]
-        self.units = [unit.name for unit in step.executor.units if unit.stage == stage]
+        self.units = [unit for unit in step.executor.units if unit.stage == stage]
         self.banks = {bank.name: bank for bank in step.executor.banks if bank.stage == stage}
         state, everywhere = shardings(self.own(step.shapes)), NamedSharding(mesh, PartitionSpec())
 
@@ -153,10 +152,10 @@ class _Stage:
         return {name: by_bank[name] for name in self.banks}
 
     def sums(self, by_unit: dict[str, Sums]) -> list[Sums]:
-        return [by_unit[name] for name in self.units]
+        return [by_unit[unit.name] for unit in self.units]
 
     def _share(self, gradients: ByBank, sums: list[Sums], batch: Batch | None) -> jax.Array:
-        fullest = loads.fullest(list(self.banks.values()), sums)
+        fullest = loads.fullest(loads.of_the_batch(self.units, sums))
         return self.step.ledger.share(self.update.stage, gradients, sums, fullest, batch)
 
     def _init(self, seed: jax.Array, given: ByBank | None) -> State:
@@ -192,10 +191,11 @@ class _Stage:
             return new._replace(weights=trees.replaced(whole.weights, trees.by_name(new.weights)))
 
         state, new_state = self._on_devices(state), {}
+        counts = loads.of_the_batch(self.units, sums)
         for name, bank in self.banks.items():
             of_each_layer = _layer_by_layer(bank, functools.partial(update, bank))
             weights, moments = of_each_layer(state[name], gradients[name])
-            weights = loads.with_biases_moved(bank, weights, sums, is_taken=finite)
+            weights = loads.with_biases_moved(bank, weights, counts[bank], is_taken=finite)
             new_state[name] = BankState(weights, moments)
         return new_state, summary | {"learning_rate": learning_rate, "skipped": ~finite}
 

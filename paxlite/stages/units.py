@@ -8,7 +8,7 @@ do that only once.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -24,7 +24,7 @@ from paxlite.layers.experts.router import Router
 from paxlite.layers.in_turn import InTurn
 from paxlite.layers.stack import Call, Result, Weights
 from paxlite.optimizer.groups import Assignment
-from paxlite.policy import Policy
+from paxlite.policy import Policy, on_the_device, spec_of
 from paxlite.stages.layout import Chunk, Layout
 from paxlite.stages.pipelining import Pipelining
 from paxlite.stages.runs import Run, runs_of
@@ -65,6 +65,8 @@ class Unit:
     apply: Apply
     has_backward: bool  # Whether it, or anything before it, is trained.
     sums: tuple[str, ...] = ()  # The names of those that it gives beside x.
+    offloaded: frozenset[str] = frozenset()  # The names of the values that the executor offloads.
+    form: Hashable = None  # Units with the same differ only in their weights and their first layer.
 
     @property
     def stage(self) -> int:
@@ -77,6 +79,10 @@ class Unit:
     @property
     def layers(self) -> list[int]:
         return sorted(layer for bank in self.banks for layer in bank.layers)
+
+    @property
+    def first_layer(self) -> int:
+        return min(self.layers, default=0)
 
     def own(self, by_bank: Mapping[str, Weights]) -> tuple[Weights, ...]:
         return tuple(by_bank[bank.name] for bank in self.banks)
@@ -107,13 +113,14 @@ def layers(trainee: Trainee, settings: Pipelining, chunk: Chunk, mesh: Mesh) -> 
     kinds = [trainee.layers[layer] for layer in chunk.layers]
 
     def unit(run: Run) -> Unit:
-        body = _repeated(kinds, run, chunk.policy, settings.scan_layers)
-
-        def apply(weights: Weights, x: jax.Array, batch: Batch, call: Call) -> Result:
-            return stack.run(body, weights, x, call.skip(chunk.layers[run.start]))
-
+        body = _repeated(kinds, run, on_the_device(chunk.policy), settings.scan_layers)
+        apply: Apply = lambda weights, x, batch, call: stack.run(body, weights, x, call)
         banks = [_bank(trainee, chunk.layers[place], chunk.stage, mesh) for place in run.places]
-        return _of_banks(trainee, settings, banks, apply, unrolled=not settings.scan_layers)
+        return dataclasses.replace(
+            _of_banks(trainee, settings, banks, apply, unrolled=not settings.scan_layers),
+            offloaded=frozenset(spec_of(chunk.policy).names_which_can_be_offloaded),
+            form=(chunk.stage, tuple(kinds[run.start : run.stop])),
+        )
 
     return [unit(run) for run in runs_of(kinds)]
 

@@ -42,7 +42,7 @@ def traces_cudnn(job):
     executor = job.executor
     programs, (inputs,) = executor.chunks[0][1], executor.place(plain.random_batch(0))
     x = jnp.zeros((1, 8, 8, 16), jnp.bfloat16)
-    traced = programs.forward.jitted.trace(programs.unit.working, x, inputs, 0, {})
+    traced = programs.forward.jitted.trace(programs.unit.working, x, inputs, programs.place(0), {})
     return "dot_product_attention" in str(traced.jaxpr)
 
 

@@ -1,6 +1,4 @@
-import collections
 import json
-import math
 import re
 from pathlib import Path
 
@@ -10,10 +8,9 @@ import pytest
 from paxlite import CheckpointPolicy, config
 from paxlite.layers.fused import tokamax_library
 from paxlite.planner.request import Request
-from paxlite.stages.executor import Step
 from paxlite.stages.runtime import Program
 from paxlite.stages.train_step import weights_of
-from tests import plain, runs
+from tests import held, plain, runs
 
 SCHEDULES = ["zero_bubble", "1f1b", "gpipe", "interleaved", "1f1b", "zero_bubble", "zbv", "spmd"]
 MESHES = [[2, 1, 1, 1], [2, 1, 2, 2], [2, 2, 1, 2]]
@@ -43,26 +40,13 @@ WITH_EXPERTS = {
 def measured(experiment):
     """The most that one device of each stage really holds in a step, by what it is held for."""
     step = plain.train_step(experiment)
-    executor, peaks = step.executor, collections.Counter()
-    state = step.init(plain.placed(executor))
-    running = Step(executor, weights_of(state), executor.place(plain.random_batch(0, length=16)))
-    firsts = {
-        device: s
-        for s, device in enumerate(jax.devices()[:: experiment.mesh_shape().total.size // 2])
-    }
-
-    def note(part, tree):
-        held = collections.Counter()
-        for leaf in {id(leaf): leaf for leaf in jax.tree.leaves(tree)}.values():
-            kind = part if leaf.sharding.memory_kind == "device" else "host"
-            size = math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-            held.update({(firsts[d], kind): size for d in leaf.devices() & firsts.keys()})
-        return held
-
-    for action in executor.order:
-        running.run(action)
-        peaks |= note("activations", running.residuals) + note("waiting", running.put_off)
-    return peaks + note("optimizer", [unit.optimizer for unit in state.values()])
+    state = step.init(plain.placed(step.executor))
+    firsts = jax.devices()[: (size := experiment.mesh_shape().total.size) : size // 2]
+    batch = plain.random_batch(0, length=16)
+    peaks = held.peaks(step.executor, weights_of(state), batch, firsts)
+    moments = [own.optimizer for own in state.values()]
+    peaks.update({(s, "optimizer"): held.bytes_on(d, moments) for s, d in enumerate(firsts)})
+    return peaks
 
 
 def cases():
@@ -75,6 +59,10 @@ def cases():
         macros["USE_REPEATED_LAYER"] = index != 4
         marks = [pytest.mark.slow] * bool(index)
         yield pytest.param(macros, id="-".join(map(str, macros.values())), marks=marks)
+    for schedule in ("1f1b", "zero_bubble", "v_half"):
+        macros = {"PIPELINE_SCHEDULE": schedule, "CHECKPOINT_POLICY": "offload_dots"}
+        macros |= {"NUM_LAYERS": 11, "NUM_MICROBATCHES": 4}
+        yield pytest.param(macros, id=f"pieces-{schedule}", marks=pytest.mark.slow)
     yield pytest.param(UNLIKE | {"PIPELINE_SCHEDULE": "zbv"}, id="unlike", marks=pytest.mark.slow)
     for name, macros in WITH_EXPERTS.items():
         yield pytest.param(EXPERTS | macros, id=name, marks=pytest.mark.slow)
@@ -82,7 +70,7 @@ def cases():
 
 @pytest.mark.parametrize("macros", list(cases()))
 def test_planned_bytes_are_those_of_a_real_step(macros):
-    experiment = plain.experiment(NUM_MICROBATCHES=2, **LARGER, **macros)
+    experiment = plain.experiment(**{"NUM_MICROBATCHES": 2} | LARGER | macros)
     real = measured(experiment)
     for stage, memory in enumerate(Request(experiment).plan().memory):
         for part in ("activations", "host", "waiting", "optimizer"):

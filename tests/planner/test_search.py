@@ -26,7 +26,10 @@ def search():
 
 def every_choice(search):
     for schedule, count in itertools.product(SCHEDULES, search.counts):
-        splits = itertools.product(range(5), repeat=4 if schedule in ("interleaved", "zbv") else 2)
+        if schedule == "v_half" and count < 2:
+            continue
+        chunks = 4 if schedule in ("interleaved", "zbv", "v_half") else 2
+        splits = itertools.product(range(5), repeat=chunks)
         for split in (split for split in splits if sum(split) == 4):
             for policies in itertools.product(search.policies, repeat=2):
                 yield Choice(schedule, count, split, policies)

@@ -103,11 +103,13 @@ def test_the_validator_names_the_fault(spoil, message):
     [
         ({"PIPELINE_SCHEDULE": "@no_backward"}, "command line: the schedule of stage 0 lacks"),
         ({"PIPELINE_SCHEDULE": "gpipe", "MAX_LIVE_MICROBATCHES": 2}, "stage 0 holds 4"),
+        ({"PIPELINE_SCHEDULE": "v_half", "CHUNKS_PER_STAGE": 1}, "has 2 chunks on each stage"),
+        ({"PIPELINE_SCHEDULE": "v_half", "NUM_MICROBATCHES": 1}, "too few .* Give at least 2"),
     ],
 )
 def test_a_schedule_is_checked_with_the_config(macros, message):
     with pytest.raises(InputError, match=message):
-        plain.experiment(NUM_STAGES=2, NUM_MICROBATCHES=4, **macros)
+        plain.experiment(**{"NUM_STAGES": 2, "NUM_MICROBATCHES": 4} | macros)
 
 
 def of_alike_layers(count, route, costs, head_cost):
@@ -134,3 +136,15 @@ def test_no_split_has_a_faster_slowest_stage(head, pattern):
         found = balanced_split([0, 1, 2], [costs] * 3, head)
         assert sum(found) == layers
         assert slowest(found) == min(map(slowest, splits))
+
+
+def test_v_half_is_valid_at_every_size_in_about_half_the_memory():
+    for p, extra in itertools.product(range(1, 12), (0, 1, 7)):
+        found = timeline("v_half", p, p + extra)
+        assert max(map(found.peak_live, range(p))) <= 2 * (p // 2 + 1)
+
+
+def test_v_half_has_under_six_tenths_of_the_memory_and_seven_of_the_bubble():
+    half, whole = timeline("v_half", 16, 64), timeline("1f1b", 16, 64)
+    assert max(map(half.peak_live, range(16))) / 2 <= 0.6 * whole.peak_live(0)
+    assert half.bubble <= 0.7 * whole.bubble
