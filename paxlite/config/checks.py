@@ -96,11 +96,13 @@ def check_mesh(experiment: Experiment, device_count: int | None) -> None:
     mesh = experiment.mesh_shape(device_count).total
     _check_expert_axis(experiment, mesh)
     _check_batch(experiment, mesh)
+    _check_length(experiment.model.max_seq_len, mesh)
     for part, shape in experiment.model.parts:
         if isinstance(part, SelfAttention):
             heads, kv_heads, _ = part.head_shape(shape[-1])
             _check_model_axis(mesh, "NUM_HEADS", heads)
             _check_model_axis(mesh, "NUM_KV_HEADS", kv_heads)
+            _check_heads(heads, mesh)
         elif isinstance(part, FeedForward):
             _check_model_axis(mesh, "HIDDEN_DIMS", part.hidden_dims)
         elif isinstance(part, Experts):
@@ -126,6 +128,29 @@ def _check_expert_axis(experiment: Experiment, mesh: Shape) -> None:
                 f"divide. Make it a multiple of {mesh.expert}, or change the axis.",
                 *("NUM_EXPERTS", *_MESH),
             )
+
+
+def _check_length(length: int, mesh: Shape) -> None:
+    if length % mesh.context:
+        raise InputError(
+            f"MAX_SEQ_LEN is {length}, which the mesh's context axis, {mesh.context}, does not "
+            f"divide. Make it a multiple of {mesh.context}, such as "
+            f"{length + -length % mesh.context}, or change the axis.",
+            *("MAX_SEQ_LEN", *_MESH),
+        )
+
+
+def _check_heads(heads: int, mesh: Shape) -> None:
+    own = heads // mesh.model
+    if own % mesh.context:
+        by_model = f", and the model axis, {mesh.model}, leaves {own} on a device"
+        sizes = ", ".join(str(n) for n in range(1, own + 1) if own % n == 0)
+        raise InputError(
+            f"NUM_HEADS is {heads}{by_model * (mesh.model > 1)}, which the mesh's context axis, "
+            f"{mesh.context}, does not divide. Attention gives each of its devices whole heads: "
+            f"make the axis one of {sizes}.",
+            *("NUM_HEADS", *_MESH),
+        )
 
 
 def _check_slice(experiment: Experiment, ici: Shape) -> None:

@@ -13,7 +13,7 @@ from paxlite.experiment import Experiment
 from paxlite.hardware import sharding
 from paxlite.hardware.mesh import Shape
 
-_SPLITTING = ("data", "expert", "model")  # The mesh axes that split a stage's weights.
+_SPLITTING = (*sharding.FSDP_AXES, "model")  # The mesh axes that split a stage's weights.
 
 
 class _Weight(NamedTuple):
@@ -108,7 +108,7 @@ def _weights(unit: str, shapes: Any, copies: int, mesh: Shape) -> Iterator[_Weig
             f"{axis}, {sizes[axis]}, "
             + (
                 "does not divide it"
-                if axis in (meant or sharding.BATCH_AXES)
+                if axis in (meant or sharding.FSDP_AXES)
                 else "is not among its axes"
             )
             for axis in _SPLITTING
@@ -116,4 +116,4 @@ def _weights(unit: str, shapes: Any, copies: int, mesh: Shape) -> Iterator[_Weig
         ]
         whole = copies * value.size * value.dtype.itemsize
         held = whole / math.prod(sizes[axis] for axis in used)
-        yield _Weight(name, held, held - whole / (mesh.batch_ways * mesh.model), "; ".join(reasons))
+        yield _Weight(name, held, held - whole / (mesh.fsdp_ways * mesh.model), "; ".join(reasons))

@@ -65,7 +65,7 @@ class Probes:
         rows = self._job.batch_size // self._mesh.shape["replica"]
 
         def noise(count: int) -> jax.Array:
-            shape, axes = (rows, length, count, width), ("batch", None, "heads", None)
+            shape, axes = (rows, length, count, width), sharding.BY_HEADS
             return self._noise(shape, dtype, sharding.partition_spec(shape, axes, self._mesh.shape))
 
         def both_passes(*qkv: jax.Array) -> Any:

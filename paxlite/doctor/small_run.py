@@ -25,7 +25,6 @@ from paxlite.errors import RunError
 from paxlite.experiment import Checkpointing
 from paxlite.hardware import cluster
 from paxlite.hardware.compiler_options import for_platform
-from paxlite.hardware.mesh import Shape
 from paxlite.jobs import attention_check, checkpoint_bench, experts_check
 from paxlite.jobs.job import Job
 from paxlite.jobs.kernel_check import Check
@@ -141,18 +140,19 @@ class SmallRun:
 
     def _with(self, kernel: kernels.Kernel, grouped_kernel: GroupedKernel) -> Job:
         """The run's job, with one tiny layer in each chunk and one row on each device."""
-        real, mesh = self._real.experiment, Shape(*self._real.grid.shape)
+        real, mesh = self._real.experiment, self._real.shape
         stages, replicas, data, ways = mesh.stage, mesh.replica, mesh.batch_ways, mesh.model
         is_cpu = self._real.local_device.platform == "cpu"
         length, width, side = (16, 8, 32) if is_cpu else (256, 128, 128)
         feed_forward = self._like_the_runs(FeedForward(side * ways, init_std=0.1), grouped_kernel)
-        attention = Attention(2 * ways, ways, width, init_std=0.1, rotary=Rotary(), kernel=kernel)
+        heads = math.lcm(2, mesh.context) * ways
+        attention = Attention(heads, ways, width, init_std=0.1, rotary=Rotary(), kernel=kernel)
         model = LanguageModel(
             block=DecoderBlock(nn.RMSNorm(), attention, feed_forward),
             num_layers=len(real.pipelining.route),
-            model_dims=math.lcm(side, data),
+            model_dims=math.lcm(side, mesh.fsdp_ways),
             vocab_size=64 * ways,
-            max_seq_len=length,
+            max_seq_len=math.lcm(length, mesh.context),
             norm=nn.RMSNorm(),
             tie_embeddings=real.model.tie_embeddings,
             init_std=0.1,
@@ -170,7 +170,7 @@ class SmallRun:
         """Experts, if the run has any. A token takes all, so rounding cannot change its choice."""
         for part, _ in self._real.experiment.model.parts:
             if isinstance(part, Experts):
-                count = max(2, Shape(*self._real.grid.shape).expert)
+                count = max(2, self._real.shape.expert)
                 # With a capacity, tokens travel in another way. This one drops none.
                 capacity = None if part.capacity is None else 1.0
                 return Experts(dense, count, count, capacity=capacity, kernel=kernel)

@@ -12,7 +12,6 @@ from packaging.requirements import Requirement
 import paxlite
 from paxlite.errors import RunError
 from paxlite.hardware import cluster, host
-from paxlite.hardware.mesh import Shape
 from paxlite.jobs.job import Job
 
 _PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
@@ -75,7 +74,7 @@ def processes(job: Job) -> str:
     found = (
         f"{cluster.size()} on {hosts} host{'s' * (hosts > 1)}, each with {counts[0]} x "
         f"{job.devices[0].device_kind} and {cores} core{'s' * (cores > 1)}; mesh "
-        f"{Shape(*job.grid.shape)}."
+        f"{job.shape}."
     )
     if job.devices[0].platform != "cpu" and cores < 2 * counts[0]:
         found += " So few cores will keep the devices waiting. Under Slurm, give --cpus-per-task."

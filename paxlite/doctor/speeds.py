@@ -25,7 +25,7 @@ from paxlite.planner.measurements import Measurements, Sample
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages.actions import Work
 from paxlite.stages.executor import Step
-from paxlite.stages.programs import ACTIVATIONS, LayerPrograms
+from paxlite.stages.programs import LayerPrograms
 from paxlite.stages.runtime import Program, Role, Runtime
 from paxlite.stages.train_step import State, weights_of
 from paxlite.stages.trainee import EMBEDDING, HEAD
@@ -76,6 +76,7 @@ class Speeds:
             axis_bytes=axis_bytes,
             host_bytes=probe.host_bytes(),
             expert_axis=job.executor.meshes[0].shape["expert"],
+            context_axis=job.executor.meshes[0].shape["context"],
             experts_kernel=self._experts_kernel(),
         )
         return _in_words(self.measurements, len(job.executor.meshes), crowding)
@@ -174,6 +175,7 @@ class Speeds:
         """The first kernel's name and speed, with the FLOPs counted as they are for a layer."""
         for kind in (kind for kind in self._job.executor.trainee.layers if kind.block.attention):
             kernel, problem = kind.block.attention[0]
+            problem = problem.on(self._job.shape)
             choice = kernels.choose(kernel, problem, self._real.abstract_device)
             flops = sum(kind.costs.attention(CheckpointPolicy.SAVE_EVERYTHING))
             flops *= self._tokens / len(kind.block.attention)
@@ -205,7 +207,7 @@ class Speeds:
         chunks = [next(p for p in every if p.unit.stage == s) for s in range(len(executor.meshes))]
         slowest = max(chunks, key=lambda programs: seconds[programs.unit.name, Role.FORWARD])
         turns = max(1, min(8, round(0.2 / seconds[slowest.unit.name, Role.FORWARD])))
-        xs = [runtime.from_host(x, stage, ACTIVATIONS) for stage in range(len(chunks))]
+        xs = [runtime.from_host(x, p.unit.stage, p.activations.spec) for p in chunks]
 
         def forwards(of: list[LayerPrograms]) -> dict[int, jax.Array]:
             results = {}

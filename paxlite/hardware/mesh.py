@@ -13,7 +13,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from paxlite.errors import Count, Fraction, InputError, suggestion
 from paxlite.hardware import accelerators
 
-AXES = ("stage", "replica", "data", "expert", "model")
+AXES = ("stage", "replica", "data", "expert", "context", "model")
 _LISTED_AXES = ("stage", "replica", "data", "model")  # Those of a shape that is given as a list.
 
 GivenShape = tuple[int, ...] | Mapping[str, int]
@@ -25,6 +25,7 @@ class Shape(NamedTuple):
     replica: int = 1
     data: int = 1
     expert: int = 1
+    context: int = 1
     model: int = 1
 
     @property
@@ -33,20 +34,29 @@ class Shape(NamedTuple):
 
     @property
     def batch_ways(self) -> int:
-        """Into how many parts a replica's rows are cut. FSDP cuts a weight into as many."""
+        """Into how many parts a replica's rows are cut."""
         return self.data * self.expert
+
+    @property
+    def fsdp_ways(self) -> int:
+        """And a weight, by FSDP."""
+        return self.batch_ways * self.context
+
+    @property
+    def fits_a_list(self) -> bool:
+        return self.expert == self.context == 1
 
     @property
     def as_given(self) -> list[int] | dict[str, int]:
         """As a gin file would have it."""
-        if self.expert == 1:
+        if self.fits_a_list:
             return [getattr(self, axis) for axis in _LISTED_AXES]
         return {axis: size for axis, size in self._asdict().items() if size != 1}
 
     @property
     def legend(self) -> str:
         """What to say after a list, which does not name its axes."""
-        return f", as [{', '.join(_LISTED_AXES)}]" if self.expert == 1 else ""
+        return f", as [{', '.join(_LISTED_AXES)}]" if self.fits_a_list else ""
 
     def __str__(self) -> str:
         return str(self.as_given)
@@ -167,7 +177,7 @@ def _sizes(given: GivenShape, macro: str) -> Shape:
         raise InputError(
             f"{macro} is {list(given)}, but a mesh has {len(_LISTED_AXES)} axes. "
             f"Give [{', '.join(_LISTED_AXES)}], or a dict by those names, which can also have "
-            "'expert'.",
+            "'expert' and 'context'.",
             macro,
         )
     if any(size < 1 and size != -1 for size in shape):

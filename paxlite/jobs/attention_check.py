@@ -26,7 +26,8 @@ def fault_of(job: Job, kernel: Kernel, reference: Kernel, problem: Problem) -> s
 
 
 def _departure(job: Job, kernel: Kernel, reference: Kernel, problem: Problem) -> str | None:
-    arrays, segment_ids = _rows(problem, job.grid.shape[-1], job.experiment.data.packed)
+    ways = job.shape.model * job.shape.context
+    arrays, segment_ids = _rows(problem, ways, job.experiment.data.packed)
     run = functools.partial(_both_passes, job, problem, segment_ids)
     try:
         found = run(kernel, arrays)
@@ -96,7 +97,7 @@ CHECK = kernel_check.Check(
     setting="ATTENTION_KERNEL",
     default="@PlatformAttention()",
     others="@CudnnAttention() or @BlockwiseAttention()",
-    asked=lambda job: job.experiment.model.attention,
+    asked=lambda job: [(k, problem.on(job.shape)) for k, problem in job.experiment.model.attention],
     choose=kernels.choose,
     fault=lambda job, kernel, problem: fault_of(job, kernel, BlockwiseAttention(512), problem),
 )

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paxlite.hardware.mesh import Shape
 from paxlite.jobs import kernel_check
 from paxlite.jobs.job import Job
 from paxlite.layers.experts import kernels
@@ -88,7 +87,7 @@ CHECK = kernel_check.Check(
     setting="Experts.kernel",
     default="@PlatformExperts()",
     others="@TileLoop()",
-    asked=lambda job: job.experiment.model.grouped_products(Shape(*job.grid.shape).model),
+    asked=lambda job: job.experiment.model.grouped_products(job.shape.model),
     choose=kernels.choose,
     fault=lambda job, kernel, problem: fault_of(job, kernel, TileLoop(), problem),
 )

@@ -39,6 +39,10 @@ class Job:
         shape = self.experiment.mesh_shape(len(self.devices))
         return mesh.arrange(shape, self.devices, cluster.hosts())
 
+    @property
+    def shape(self) -> mesh.Shape:
+        return mesh.Shape(*self.grid.shape)
+
     @functools.cached_property
     def batch_size(self) -> int:
         return self.experiment.data.rows_per_step(self.grid.size)

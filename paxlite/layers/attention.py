@@ -7,7 +7,8 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from paxlite.errors import Count, InputError, Positive, Size
-from paxlite.hardware.sharding import constrain
+from paxlite.hardware.sharding import BY_LENGTH, constrain, from_stream, to_stream
+from paxlite.layers import context
 from paxlite.layers.eight_bits import ProductDtype
 from paxlite.layers.kernels import Kernel, PlatformAttention, Problem, with_cap
 from paxlite.layers.linear import Linear, fused
@@ -61,9 +62,19 @@ class SelfAttention(nn.Module):
         if scale is not None:
             # Every kernel divides by the root of H. Put into the queries, a scale holds for all.
             q_BTNH = (q_BTNH * np.float32(scale * H**0.5)).astype(q_BTNH.dtype)
-        q, k, v = (_widened(x, H) for x in (q_BTNH, k_BTKH, v_BTKH))
-        context_BTNH = with_cap(self.kernel, self.soft_cap)(q, k, v, segment_ids, self.window)
-        return context_BTNH[..., :value_width]
+        kernel = with_cap(self.kernel, self.soft_cap)
+
+        def attend(*qkv: jax.Array) -> jax.Array:
+            q, k, v = (_widened(x, H) for x in qkv)
+            return kernel(q, k, v, segment_ids, self.window)[..., :value_width]
+
+        return context.on_whole_rows(attend, q_BTNH, k_BTKH, v_BTKH)
+
+    @nn.nowrap
+    def _positions(self, given_BT: jax.Array | None, x_BTD: jax.Array) -> jax.Array:
+        if given_BT is None:
+            given_BT = jnp.broadcast_to(jnp.arange(x_BTD.shape[1]), x_BTD.shape[:2])
+        return constrain(given_BT, "batch", "row_positions")
 
     @nn.nowrap
     def _linear(
@@ -75,8 +86,7 @@ class SelfAttention(nn.Module):
     def _out(self, context_BTNH: jax.Array, model_dims: int, use_bias: bool) -> jax.Array:
         B, T, N, H = context_BTNH.shape
         out = self._linear("out", N * H, model_dims, ("heads", "width"), use_bias)
-        y_BTD = constrain(out(context_BTNH.reshape(B, T, N * H)), "batch", None, None)
-        return checkpoint_name(y_BTD, "out_proj")
+        return checkpoint_name(to_stream(out(context_BTNH.reshape(B, T, N * H))), "out_proj")
 
 
 def _widened(x_BTNH: jax.Array, width: int) -> jax.Array:
@@ -157,8 +167,7 @@ class Attention(SelfAttention):
     ) -> jax.Array:
         B, T, D = x_BTD.shape
         N, K, H = self.head_shape(D)
-        if positions is None:
-            positions = jnp.broadcast_to(jnp.arange(T), (B, T))
+        x_BTD, positions = from_stream(x_BTD), self._positions(positions, x_BTD)
 
         has_bias = self.use_bias or self.qkv_bias
         linears = [
@@ -167,10 +176,7 @@ class Attention(SelfAttention):
         ]
         qkv = fused(linears, x_BTD, K) if self.fused_qkv else [f(x_BTD) for f in linears]
         q_BTNH, k_BTKH, v_BTKH = (
-            constrain(
-                checkpoint_name(y, f"{linear.name}_proj").reshape(B, T, -1, H),
-                *("batch", None, "heads", None),
-            )
+            constrain(checkpoint_name(y, f"{linear.name}_proj").reshape(B, T, -1, H), *BY_LENGTH)
             for linear, y in zip(linears, qkv, strict=True)
         )
         if self.qk_norm:

@@ -14,6 +14,7 @@ from flax import traverse_util
 
 from paxlite.data.batch import Batch
 from paxlite.errors import InputError
+from paxlite.hardware.sharding import STREAM, constrain
 from paxlite.layers.sown import LOADS, LOSSES, METRICS, Sown
 from paxlite.layers.stack import ROW_STREAM, Call
 
@@ -46,6 +47,9 @@ class ModelCall(Call):
         row_key, stock_key = jax.random.split(key)
         rngs = {ROW_STREAM: row_key, "dropout": jax.random.fold_in(stock_key, first_row)}
         return cls(kwargs=offered, rngs=rngs)
+
+    def placed(self, x: jax.Array) -> jax.Array:
+        return constrain(x, *STREAM)
 
     def keywords(self, block: nn.Module) -> Mapping[str, Any]:
         """Those that it declares. `**kwargs` gets all but `layer`, which it may not pass on."""

@@ -59,12 +59,12 @@ def rounded(
 def tensordot(
     a: jax.Array, b: jax.Array, axes: Sequence[Sequence[int]], kind: ProductDtype, dtype: DTypeLike
 ) -> jax.Array:
-    """`jnp.tensordot`, as `dtype`, of operands that each have one axis beside the summed ones."""
+    """`jnp.tensordot`, as `dtype`. `b` has one axis beside the summed ones."""
     is_native = target_has(kind)
     left, right = rounded(a, axes[0], kind, is_native), rounded(b, axes[1], kind, is_native)
     wide = sums_dtype(left.values.dtype) if is_native else np.dtype(np.float32)
     sums = jnp.tensordot(left.values, right.values, axes, preferred_element_type=wide)
-    return (sums * left.scale[:, None] * right.scale).astype(dtype)
+    return (sums * left.scale[..., None] * right.scale).astype(dtype)
 
 
 def sums_dtype(operands: DTypeLike) -> np.dtype:

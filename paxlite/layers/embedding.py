@@ -22,12 +22,13 @@ class Embedding(nn.Module):
         shape = (self.vocab_size, self.model_dims)
         table_VD = self.param(TABLE, matrix_init(self.init_std, "vocab", "width"), shape)
         # FSDP gathers the table's width first, so that each device looks up its own rows only.
+        tokens_BT = constrain(tokens_BT, "outer_batch", "row_positions")
         x_BTD = constrain(table_VD, "vocab", None)[tokens_BT]
         if self.scale != 1:
             x_BTD *= self.scale
         if self.positions is not None:
             x_BTD = self.positions(x_BTD, positions_BT)
-        return constrain(x_BTD, "outer_batch", None, None)
+        return constrain(x_BTD, "outer_batch", "stream_positions", None)
 
 
 class Head(nn.Module):
@@ -43,9 +44,9 @@ class Head(nn.Module):
         """Float32 logits."""
         shape = (self.vocab_size, x_BTD.shape[-1])
         table_VD = self.param(TABLE, matrix_init(self.init_std, "vocab", "width"), shape)
-        x_BTD = constrain(x_BTD, "outer_batch", None, None)
+        x_BTD = constrain(x_BTD, "row_parts", None, None)
         operands = self.norm(x_BTD).astype(x_BTD.dtype), table_VD.astype(x_BTD.dtype)
         logits_BTV = product(*operands, jnp.float32, transposed=True)
         if self.soft_cap:
             logits_BTV = self.soft_cap * jnp.tanh(logits_BTV / self.soft_cap)
-        return constrain(logits_BTV, "outer_batch", None, "vocab")
+        return constrain(logits_BTV, "row_parts", None, "vocab")

@@ -9,7 +9,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from paxlite.errors import Positive, Size
-from paxlite.hardware.sharding import constrain
+from paxlite.hardware.sharding import constrain, from_stream, to_stream
 from paxlite.layers.eight_bits import ProductDtype
 from paxlite.layers.linear import Linear
 
@@ -30,10 +30,12 @@ class FeedForward(nn.Module):
     def __call__(self, x_BTD: jax.Array) -> jax.Array:
         D, F = x_BTD.shape[-1], self.hidden_dims
         settings = self.use_bias, self.init_std, self.product_dtype
+        x_BTD = from_stream(x_BTD)
 
         def widen(name: str) -> jax.Array:
             linear = Linear(D, F, ("width", "hidden"), *settings, name=name)
-            return checkpoint_name(constrain(linear(x_BTD), "batch", None, "hidden"), "ffn1")
+            y_BTF = constrain(linear(x_BTD), "batch", "row_positions", "hidden")
+            return checkpoint_name(y_BTF, "ffn1")
 
         # Keeps its inputs for the backward pass, not the several arrays that it makes on the way.
         @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -42,4 +44,4 @@ class FeedForward(nn.Module):
 
         hidden_BTF = activate(widen("gate"), widen("up")) if self.gated else activate(widen("up"))
         down = Linear(F, D, ("hidden", "width"), *settings, name="down")
-        return checkpoint_name(constrain(down(hidden_BTF), "batch", None, None), "ffn2")
+        return checkpoint_name(to_stream(down(hidden_BTF)), "ffn2")

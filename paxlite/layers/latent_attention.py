@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from paxlite.errors import Count, InputError, NonNegative, Positive, Size
-from paxlite.hardware.sharding import constrain
+from paxlite.hardware.sharding import BY_LENGTH, WITHIN_A_LAYER, constrain, from_stream
 from paxlite.layers.attention import SelfAttention
 from paxlite.layers.eight_bits import ProductDtype
 from paxlite.layers.kernels import Kernel, PlatformAttention
@@ -66,10 +66,9 @@ class LatentAttention(SelfAttention):
         segment_ids: jax.Array | None = None,
         positions: jax.Array | None = None,
     ) -> jax.Array:
-        B, T, D = x_BTD.shape
+        D = x_BTD.shape[-1]
         N, _, H = self.head_shape(D)
-        if positions is None:
-            positions = jnp.broadcast_to(jnp.arange(T), (B, T))
+        x_BTD, positions = from_stream(x_BTD), self._positions(positions, x_BTD)
 
         if self.query_rank is None:
             q_BTNH = self._to_heads("query", x_BTD, H)
@@ -99,7 +98,7 @@ class LatentAttention(SelfAttention):
     def _down(self, name: str, x_BTD: jax.Array, width: int) -> jax.Array:
         """The `model` axis shares the product, and then gathers it, since every head reads all."""
         linear = self._linear(f"{name}_down", x_BTD.shape[-1], width, ("width", "hidden"))
-        return constrain(linear(x_BTD), "batch", None, None)
+        return constrain(linear(x_BTD), *WITHIN_A_LAYER)
 
     @nn.nowrap
     def _normed(self, name: str, latent_BTR: jax.Array) -> jax.Array:
@@ -109,7 +108,7 @@ class LatentAttention(SelfAttention):
     def _to_heads(self, name: str, x_BTR: jax.Array, width: int) -> jax.Array:
         (B, T, R), N = x_BTR.shape, self.num_heads
         linear = self._linear(name, R, N * width, ("width", "heads"))
-        return constrain(linear(x_BTR).reshape(B, T, N, width), "batch", None, "heads", None)
+        return constrain(linear(x_BTR).reshape(B, T, N, width), *BY_LENGTH)
 
     @nn.nowrap
     def _turned(self, x_BTNH: jax.Array, positions: jax.Array) -> jax.Array:

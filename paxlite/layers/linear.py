@@ -38,8 +38,12 @@ def product(
         return jnp.tensordot(a, b, axes, preferred_element_type=dtype)
 
     def multiply(x: jax.Array, matrix: jax.Array, dtype: DTypeLike, transposed: bool) -> jax.Array:
-        rows = x.reshape(-1, x.shape[-1])  # Or XLA would make a transposed copy of the matrix.
-        return tensordot(rows, matrix, [[1], [int(transposed)]], dtype).reshape(*x.shape[:-1], -1)
+        # On a CPU, XLA would else make a transposed copy of the matrix. But rows that are cut along
+        # their length cannot be joined without gathering them.
+        is_cut = jax.sharding.get_abstract_mesh().shape.get("context", 1) > 1
+        rows = x if is_cut else x.reshape(-1, x.shape[-1])
+        y = tensordot(rows, matrix, [[rows.ndim - 1], [int(transposed)]], dtype)
+        return y.reshape(*x.shape[:-1], -1)
 
     def forward(x: jax.Array, matrix: jax.Array) -> tuple[jax.Array, Arrays]:
         return multiply(x, matrix, dtype, transposed), ()

@@ -67,6 +67,10 @@ class Call:
     def layer_rngs(self) -> dict[str, jax.Array]:
         return {name: jax.random.fold_in(key, self.layer) for name, key in self.rngs.items()}
 
+    def placed(self, x: jax.Array) -> jax.Array:
+        """What passes from layer to layer, sharded as it is to be kept."""
+        return x
+
     def keywords(self, block: nn.Module) -> Mapping[str, Any]:
         """Those that `block` is given, as the next layer."""
         return self.kwargs
@@ -209,7 +213,7 @@ def _init_layer(block: nn.Module, key: jax.Array, x: jax.Array, call: Call) -> W
 
 def _run_layer(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> Result:
     layer = lambda weights, x: _apply_block(block, weights, x, call)
-    return remat.checkpoint(layer, call.policy, call.fills_scan)(weights, x)
+    return remat.checkpoint(layer, call.policy, call.fills_scan)(weights, call.placed(x))
 
 
 def _apply_block(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> Result:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,16 +11,17 @@ import jax
 import numpy as np
 
 from paxlite import trees
-from paxlite.hardware.sharding import axes_of
+from paxlite.hardware import sharding
+from paxlite.hardware.sharding import BATCH_AXES
 from paxlite.layers.fused import stand_in
 from paxlite.optimizer.rule import Optimizer
 from paxlite.planner import sizes
 from paxlite.planner.machine import Machine
-from paxlite.planner.sizes import LAYERS, ROWS, Axes, Bytes, Traffic
+from paxlite.planner.sizes import LAYERS, ROWS, Axes, Bytes, Traffic, axes_of
 from paxlite.stages import rehearsal
 from paxlite.stages.executor import Executor
 from paxlite.stages.pipelining import Pipelining
-from paxlite.stages.programs import ACTIVATIONS, MICROBATCHES, Kept
+from paxlite.stages.programs import Kept
 from paxlite.stages.runtime import Program, Role
 from paxlite.stages.train_step import TrainStep
 from paxlite.stages.trainee import Trainee
@@ -122,7 +125,7 @@ class _Estimate(rehearsal.Rehearsal):
         if not hasattr(leaf, "sharding"):
             return Axes()
         spec = leaf.sharding.spec
-        has_rows = spec in (ACTIVATIONS, MICROBATCHES)
+        has_rows = ("replica", BATCH_AXES) in itertools.pairwise(spec)
         is_stacked = spec[:1] == ("stage",) and self._mesh["stage"] == 1
         grows_with = {ROWS: has_rows, LAYERS: is_stacked}
         return axes_of(spec) | {axis for axis, does in grows_with.items() if does}
@@ -152,7 +155,9 @@ class Rehearsed:
         """Stages that share a program each hold all that enters it and leaves it, not a share."""
         model, mesh = self.executor.model, self.executor.meshes[0].shape
         x_bytes = rows * model.max_seq_len * model.model_dims * model.dtype.itemsize
-        x_bytes /= mesh["replica"] * mesh["data"] * mesh["expert"]
+        x_bytes //= math.prod(
+            mesh[a] for a in sharding.axes_of(self.executor.head.activations.spec)
+        )
         missed = 2 * x_bytes * (1 - 1 / mesh["stage"])
         owners = {unit.name for unit in self.executor.units if unit.layers}
         for (owner, role), found in self.figures.items():

@@ -10,7 +10,7 @@ from paxlite.errors import InputError
 from paxlite.hardware import accelerators
 from paxlite.hardware.accelerators import Accelerator
 from paxlite.hardware.mesh import MeshShape
-from paxlite.hardware.sharding import BATCH_AXES
+from paxlite.hardware.sharding import FSDP_AXES
 from paxlite.layers import kernels
 from paxlite.layers.choosing import Choice
 from paxlite.layers.experts import kernels as grouped_kernels
@@ -63,7 +63,8 @@ class Machine:
 
     def kernels(self, model: LanguageModel) -> list[Choice]:
         """What each of the block's attention layers will run here."""
-        return [kernels.choose(kernel, problem, self.device) for kernel, problem in model.attention]
+        asked = ((kernel, problem.on(self.mesh.total)) for kernel, problem in model.attention)
+        return [kernels.choose(kernel, problem, self.device) for kernel, problem in asked]
 
     def experts_kernels(self, model: LanguageModel) -> list[Choice]:
         """And each of its layers of experts."""
@@ -81,14 +82,16 @@ class Machine:
 
     def fsdp_seconds(self, traffic: Traffic) -> float:
         """For the weights' collectives, which run beside the arithmetic."""
-        over_data = self.gather_seconds(traffic.over_data, "data")
-        return over_data + self.gather_seconds(traffic.over_batch, *BATCH_AXES)
+        over_data = self.gather_seconds(traffic.over_data, "data", "context")
+        return over_data + self.gather_seconds(traffic.over_batch, *FSDP_AXES)
 
     def waiting_seconds(self, traffic: Traffic) -> float:
         """For the activations', which hold the arithmetic up. A measured layer's time has them."""
         seconds, measured, total = 0.0, self.measured, self.mesh.total
         if not (measured and measured.model_axis == total.model):
-            seconds += 2 * self.gather_seconds(traffic.summed, "model")
+            seconds += self.gather_seconds(traffic.over_model, "model")
+        if not (measured and measured.context_axis == total.context):
+            seconds += self._all_to_all_seconds(traffic.heads, "context")
         if not (measured and measured.expert_axis == total.expert):
             seconds += self.gather_seconds(traffic.tokens, "expert")
             seconds += self._all_to_all_seconds(traffic.slots, "expert")

@@ -46,6 +46,7 @@ class Measurements:
     host_bytes: float
     expert_axis: float = 1  # Its size. The layer's times include the tokens' exchange over it.
     experts_kernel: str | None = None
+    context_axis: float = 1  # And the heads' exchange over this.
 
     def write(self, file: str) -> None:
         text = json.dumps({"version": FORMAT_VERSION} | dataclasses.asdict(self), indent=2)

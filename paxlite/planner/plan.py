@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from paxlite.experiment import Experiment
+from paxlite.hardware import sharding
 from paxlite.planner.footprints import Footprint, Rehearsed
 from paxlite.planner.holdings import HOST, SCRATCH, Holdings, Pieces, Usage
 from paxlite.planner.machine import Machine
@@ -64,6 +66,8 @@ class Plan:
         """Of what one device sends to the next stage for a microbatch."""
         model, mesh = self.experiment.model, self.machine.mesh.total
         parts = self.experiment.pipelining.num_microbatches * mesh.replica * mesh.batch_ways
+        along = sharding.partition_spec([model.max_seq_len], ["stream_positions"], mesh._asdict())
+        parts *= math.prod(getattr(mesh, axis) for axis in sharding.axes_of(along))
         return self.tokens / parts * model.model_dims * model.dtype.itemsize
 
     @functools.cached_property

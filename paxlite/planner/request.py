@@ -143,7 +143,7 @@ def _advice(plan: Plan) -> str:
     if plan.experiment.pipelining.gather_weights_once:
         ways.append("turn GATHER_WEIGHTS_ONCE off")
     if memory.activations + memory.scratch > over(stage):
-        ways.append("shorten MAX_SEQ_LEN")
+        ways.append("shorten MAX_SEQ_LEN, or cut the rows with a context axis")
     return (
         f"stage {stage} is over by {tables.size(over(stage))}. To make room, {'; or '.join(ways)}."
     )

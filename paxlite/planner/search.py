@@ -173,8 +173,8 @@ class Search:
 
     def pieces_of(self, choice: Choice, chunk: int, stage: int, contents: Contents) -> Pieces:
         policy, has_w = choice.policies[stage], SCHEDULES[choice.schedule]
-        if chunk == 0 and choice.schedule != "v_half":
-            has_w &= schedules.splits_first_chunk(len(choice.split) // len(choice.policies), policy)
+        if chunk == 0:
+            has_w &= schedules.splits_first_chunk(len(choice.split), len(choice.policies), policy)
         ends = chunk == 0, chunk == len(choice.split) - 1
         pieces = self._pieces(contents, has_w, policy, choice.microbatches, *ends)
         if not self.experiment.optimizer.is_offloaded(stage):

@@ -14,13 +14,16 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.sharding import PartitionSpec
 
 from paxlite import jaxprs
-from paxlite.hardware.sharding import BATCH_AXES, axes_of
+from paxlite.hardware import sharding
+from paxlite.hardware.sharding import FSDP_AXES, STREAM_AXES
 from paxlite.layers.experts.mosaic_gpu import MosaicGpuExperts
 from paxlite.layers.experts.ragged import RaggedKernel
 
 ROWS, LAYERS = "rows", "layers"
+STREAM = "stream"  # The `model` axis, where it splits the length and not a width.
 
 Axes = frozenset[str]
 # Bytes that are fixed, that grow with the rows, with the layers, and with both.
@@ -34,13 +37,7 @@ _VIEWS = {
     *("reshape", "squeeze", "broadcast_in_dim", "slice", "copy"),
     *("name", "reduce_precision", "sharding_constraint"),
 }
-# The collectives that take tokens to their experts and back, each with its field in `Traffic`.
-_COLLECTIVES = {
-    "psum": "summed",
-    "all_gather": "tokens",
-    "reduce_scatter": "tokens",
-    "all_to_all": "slots",
-}
+_COLLECTIVES = ("psum", "all_gather", "reduce_scatter", "all_to_all")
 
 
 def fixed(count: float) -> Bytes:
@@ -52,8 +49,14 @@ def scaled(sizes: Bytes, rows: float = 1, layers: float = 1) -> float:
     return float(np.max(sizes @ [1, rows, layers, rows * layers]))
 
 
+def axes_of(spec: PartitionSpec) -> Axes:
+    axes = sharding.axes_of(spec)
+    return axes - {"model"} | {STREAM} if STREAM_AXES in tuple(spec) else axes
+
+
 def bytes_of(shape: Any, axes: Axes, mesh: Mapping[str, int]) -> Bytes:
-    count = shape.size * shape.dtype.itemsize / math.prod(mesh.get(axis, 1) for axis in axes)
+    ways = math.prod(mesh.get(axis, 1) for axis in {"model" if a == STREAM else a for a in axes})
+    count = shape.size * shape.dtype.itemsize / ways
     return np.roll(fixed(count), (ROWS in axes) + 2 * (LAYERS in axes))
 
 
@@ -62,7 +65,8 @@ class Traffic(NamedTuple):
 
     over_data: Any = 0  # Weights that FSDP gathers, and their gradients.
     over_batch: Any = 0  # The same, over `expert` as well.
-    summed: Any = 0  # Activations, over `model`.
+    over_model: Any = 0  # Activations that are gathered or scattered. A whole sum does both.
+    heads: Any = 0  # From all to all over `context`.
     tokens: Any = 0  # Gathered or scattered over `expert`.
     slots: Any = 0  # From all to all over `expert`.
     rows: Any = 0  # The experts', through the device's own memory, whether in use or not.
@@ -88,10 +92,11 @@ class Walk:
     """Goes through a program once, with its loops' bodies inlined."""
 
     def __init__(self, closed: Any, given: Sequence[Axes], mesh: Mapping[str, int]) -> None:
-        self._mesh, self._now, self._runs = mesh, 0, fixed(1)
+        self._mesh, self._now, self._runs = {**mesh, STREAM: mesh["model"]}, 0, fixed(1)
+        self._has_stream = any(STREAM in axes for axes in given)
         self._buffers, self._copied, self._gathers = set[_Buffer](), set[_Buffer](), list[_Value]()
         self._masked: dict[frozenset[_Buffer], _Value] = {}
-        self._fsdp = Axes(axis for axis in BATCH_AXES if mesh[axis] > 1)
+        self._fsdp = Axes(axis for axis in FSDP_AXES if mesh[axis] > 1)
         self.traffic = NO_TRAFFIC
         jaxpr = jaxprs.opened(closed)[0]
         needed, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
@@ -137,6 +142,9 @@ class Walk:
             before, axes = axes, axes_of(eqn.params["sharding"].spec) | axes.difference(self._mesh)
             if over := self._fsdp & before - axes:
                 return [self._gather(eqn.outvars[0], axes - {ROWS}, over)]
+            if STREAM in before - axes:
+                self._send("over_model", eqn.outvars[0], axes)
+                return [self._write(eqn.outvars[0], axes)]
         elif name == "dot_general":
             axes = self._product(eqn, args, axes)
         elif name == "reduce_max" and _ndim(eqn.invars[0]) - 2 in eqn.params["axes"]:
@@ -181,7 +189,7 @@ class Walk:
         elif result.aval.dtype != np.float32:  # Its sums.
             sums = jax.ShapeDtypeStruct(result.aval.shape, np.float32)
             self._buffers.add(_Buffer(bytes_of(sums, Axes(), self._mesh), self._now, self._now))
-        if over := self._fsdp & {"data"}:
+        if over := self._fsdp - {"expert"}:
             return self._gather(result, axes - {ROWS}, over)
         return self._write(result, axes - {ROWS})
 
@@ -196,7 +204,12 @@ class Walk:
     def _collective(self, eqn: JaxprEqn, args: list[_Value], axes: Axes) -> list[_Value]:
         self._read_whole(args)
         largest = max((*eqn.invars, *eqn.outvars), key=_size)
-        self._send(_COLLECTIVES[eqn.primitive.name], largest, axes)
+        if eqn.primitive.name == "psum":
+            self._send("over_model", largest, axes, times=2)
+        elif eqn.primitive.name == "all_to_all":
+            self._send("heads" if "context" in eqn.params["axis_name"] else "slots", largest, axes)
+        else:
+            self._send("tokens", largest, axes)
         return [self._write(var, axes) for var in eqn.outvars]
 
     def _barrier(self, args: list[_Value]) -> list[_Value]:
@@ -214,11 +227,15 @@ class Walk:
         """The result's axes. One that both operands sum over calls for a collective."""
         (result,), (summed, _) = eqn.outvars, eqn.params["dimension_numbers"][0]
         weights = [(v, a.axes) for v, a in zip(eqn.invars, args, strict=True) if ROWS not in a.axes]
+        for var, arg in zip(eqn.invars, args, strict=True):
+            if STREAM in arg.axes and "model" in axes:  # In a block that leaves the gather to XLA.
+                axes -= {STREAM}
+                self._send("over_model", var, arg.axes - {STREAM})
         if weights and "model" in args[0].axes & args[1].axes:
             axes -= {"model"}
-            self._send("summed", result, axes)
+            self._send("over_model", result, axes, times=1 if self._has_stream else 2)
         if not weights and len(summed) > 1:  # Over rows and positions: a weight's gradient.
-            axes -= {ROWS}
+            axes -= {ROWS, STREAM}
             weights = [(result, axes)]
         for var, own in weights:
             if over := self._fsdp & own:
@@ -233,8 +250,8 @@ class Walk:
         self._send("over_batch" if "expert" in over else "over_data", var, axes)
         return value
 
-    def _send(self, field: str, var: Any, axes: Axes) -> None:
-        size = self._bytes(var, axes)
+    def _send(self, field: str, var: Any, axes: Axes, times: int = 1) -> None:
+        size = times * self._bytes(var, axes)
         every_run = self._runs[0] * size + self._runs[2] * np.roll(size, 2)
         self.traffic = self.traffic._replace(**{field: getattr(self.traffic, field) + every_run})
 

@@ -22,7 +22,6 @@ from paxlite.stages.actions import Action, Kind
 from paxlite.stages.copies import Copy, Direction
 from paxlite.stages.pipelining import Pipelining
 from paxlite.stages.programs import (
-    ACTIVATIONS,
     MICROBATCHES,
     SUMS,
     HeadPrograms,
@@ -30,6 +29,7 @@ from paxlite.stages.programs import (
     Kept,
     LayerPrograms,
     Programs,
+    activations,
     sown_weight,
 )
 from paxlite.stages.runtime import Program, Role, Runtime
@@ -41,7 +41,7 @@ ByUnit = dict[str, Any]
 
 
 class Executor:
-    """A model placed on a grid of devices, `[stage, replica, data, expert, model]`."""
+    """A model placed on a grid of devices, with the axes of `mesh.AXES`."""
 
     def __init__(
         self,
@@ -251,7 +251,8 @@ class Step:
         return gradients
 
     def _made_elsewhere(self, stage: int) -> jax.Array:
-        model, where = self.executor.model, NamedSharding(self.executor.meshes[stage], ACTIVATIONS)
+        model = self.executor.model
+        where = activations(self.executor.meshes[stage], model.max_seq_len)
         shape = (*self.inputs[stage].batch.tokens.shape[1:], model.model_dims)
         return self.runtime.elsewhere(jax.ShapeDtypeStruct(shape, model.dtype, sharding=where))
 

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxlite import jaxprs, trees
 from paxlite.data.batch import Batch
 from paxlite.hardware.compiler_options import Options
-from paxlite.hardware.sharding import BATCH_AXES
+from paxlite.hardware.sharding import BATCH_AXES, constrain, partition_spec
 from paxlite.layers import contract, loss
 from paxlite.layers.contract import ModelCall, Sums
 from paxlite.layers.language_model import LanguageModel
@@ -26,9 +26,14 @@ from paxlite.stages import loads, references, split_backward
 from paxlite.stages.runtime import Program, Role
 from paxlite.stages.units import Unit, shardings, with_axis
 
-ACTIVATIONS = PartitionSpec("replica", BATCH_AXES)  # [R, B, T, D]
 MICROBATCHES = PartitionSpec(None, "replica", BATCH_AXES)  # [M, R, B, T]
 SUMS = PartitionSpec("replica")  # [R]
+
+
+def activations(mesh: Mesh, length: int) -> NamedSharding:
+    """How x lies between units, as `[R, B, T, D]`."""
+    (positions,) = partition_spec([length], ["stream_positions"], mesh.shape)
+    return NamedSharding(mesh, PartitionSpec("replica", BATCH_AXES, positions))
 
 
 class Kept(NamedTuple):
@@ -76,7 +81,7 @@ class Programs:
         self.unstacked = isinstance(unit.working, list)
         # The replica axis goes inside a layer axis, where a scan under `vmap` would move it anyway.
         self.replica_axis = 1 if unit.layers and not self.unstacked else 0
-        self.activations = NamedSharding(unit.mesh, ACTIVATIONS)
+        self.activations = activations(unit.mesh, model.max_seq_len)
         self.sums = NamedSharding(unit.mesh, SUMS)
         self.accumulators = shardings(self.per_replica(unit.gradients))
 
@@ -252,9 +257,11 @@ class HeadPrograms(Programs):
         sums: Sums,
     ) -> tuple[jax.Array, Weights, Sums]:
         def one_replica(part: loss.Slice, accumulator: Weights) -> tuple[Any, ...]:
-            return self.model.objective.sums_and_gradients(
-                *self._of_trained(self._logits, weights), part, self._slice_length(x), accumulator
+            logits, trained = self._of_trained(self._logits, weights)
+            sums, dx, accumulator = self.model.objective.sums_and_gradients(
+                logits, trained, self._in_parts(part), self._slice_length(x), accumulator
             )
+            return sums, self._joined(dx), accumulator
 
         part = self._with_targets(x, inputs, microbatch)
         own, dx, accumulator = self._over_replicas(one_replica)(part, accumulator)
@@ -264,13 +271,32 @@ class HeadPrograms(Programs):
         self, weights: Weights, x: jax.Array, inputs: Inputs, microbatch: jax.Array, sums: Sums
     ) -> Sums:
         def one_replica(part: loss.Slice) -> Sums:
-            return self.model.objective.sums(self._logits, weights, part, self._slice_length(x))
+            given = self._in_parts(part), self._slice_length(x)
+            return self.model.objective.sums(self._logits, weights, *given)
 
         part = self._with_targets(x, inputs, microbatch)
         return _add(sums, self._over_replicas(one_replica)(part))
 
     def _logits(self, weights: Weights, x: jax.Array) -> jax.Array:
         return self.unit.apply(weights, x)[0]
+
+    def _in_parts(self, rows: loss.Slice) -> loss.Slice:
+        """Each device's part of a row as a row of its own, so that all have a share of a slice."""
+        parts = self.unit.mesh.shape["context"]
+
+        def cut(x_BT: jax.Array) -> jax.Array:
+            rest = [None] * (x_BT.ndim - 2)
+            x_BT = constrain(x_BT, "outer_batch", "row_positions", *rest)
+            by_part = x_BT.reshape(len(x_BT), parts, -1, *x_BT.shape[2:]).swapaxes(0, 1)
+            return constrain(by_part.reshape(-1, *by_part.shape[2:]), "row_parts", None, *rest)
+
+        return jax.tree.map(cut, rows)
+
+    def _joined(self, x_BTD: jax.Array) -> jax.Array:
+        """Undoes `_in_parts`."""
+        by_part = x_BTD.reshape(self.unit.mesh.shape["context"], -1, *x_BTD.shape[1:])
+        x_BTD = by_part.swapaxes(0, 1).reshape(by_part.shape[1], -1, x_BTD.shape[-1])
+        return constrain(x_BTD, "outer_batch", "row_positions", None)
 
     def _slice_length(self, x_RBTD: jax.Array) -> int:
         rows_on_a_device = self.activations.shard_shape(x_RBTD.shape)[1]

@@ -46,6 +46,12 @@ class Rehearsal(Runtime):
     def send(self, x: Any, stage: int) -> Any:
         return None if x is None else self.from_host(x, stage, x.sharding.spec)
 
+    def offload(self, arrays: Any, stage: int) -> Any:
+        return arrays
+
+    def fetch(self, arrays: Any, stage: int) -> Any:
+        return arrays
+
     def pace(self, result: Any, stage: int) -> None:
         pass
 

@@ -55,17 +55,17 @@ def zero_bubble(layout: Layout, microbatches: int, work: Sequence[Work], room: i
     """As `interleaved`, but each W is put off until its stage would idle or needs the room."""
     found = [_Play(layout, microbatches, work, room, (F, B, W), t).schedule() for t in _TACTICS]
     first, *rest = min(found, key=lambda schedule: simulate(schedule, work).duration)
-    if not splits_first_chunk(len(layout.chunks_on(0)), layout.policy_on(0)):
+    if not splits_first_chunk(len(layout.chunks), layout.num_stages, layout.policy_on(0)):
         first = [action for action in first if action.kind is not W]
     return [first, *rest]
 
 
-def splits_first_chunk(passes: int, policy: Policy) -> bool:
+def splits_first_chunk(chunks: int, stages: int, policy: Policy) -> bool:
     """Under `zero_bubble`. No stage waits for that chunk's B, so alone, it has no use for a W.
 
     Its W would follow at once, and what waited for that would stay on a device meant to offload.
     """
-    return passes > 1 or not offloads(policy)
+    return not (chunks == stages > 1 and offloads(policy))
 
 
 def v_half(layout: Layout, microbatches: int) -> Schedule:

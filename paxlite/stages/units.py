@@ -143,7 +143,7 @@ def whole_pipeline(trainee: Trainee, layout: Layout, settings: Pipelining, mesh:
     def apply(weights: Weights, x: jax.Array, batch: Batch, call: Call) -> Result:
         by_bank = iter(jax.tree.map(by_pass, weights))
         by_run = tuple(tuple(next(by_bank) for _ in run.places) for run in runs)
-        y, sown = stack.run(body, by_run, sharding.constrain(x, "batch", None, None), call)
+        y, sown = stack.run(body, by_run, sharding.constrain(x, *sharding.STREAM), call)
         return y, jax.tree.map(by_layer, [kept for of_a_run in sown for kept in of_a_run])
 
     # Stored stage by stage, so that sharding the leading axis puts each layer on its own stage.

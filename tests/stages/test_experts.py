@@ -159,7 +159,7 @@ def test_a_router_that_stays_collapsed_gets_one_warning(caplog):
     rest = dict.fromkeys(["loss", "grad_norm", "learning_rate", "tokens", "prompt_tokens"], 1)
     even, collapsed = [[5, 5, 5, 5], [7, 5, 4, 4]], [[5, 5, 5, 5], [10, 4, 3, 3]]
     for step, counts in enumerate([*[collapsed] * 9, even, *[collapsed] * 12], start=1):
-        fullest = loads.fullest([bank], [dict.fromkeys(loads.shapes([bank]), jnp.array([counts]))])
+        fullest = loads.fullest({bank: dict.fromkeys(bank.routers, jnp.array(counts))})
         summary = rest | {"skipped": 0, MAX_LOAD: fullest.load, COLLAPSE: fullest.collapse}
         monitor.add(step, 0.0, jax.tree.map(jnp.asarray, summary))
     (warning,) = (r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)

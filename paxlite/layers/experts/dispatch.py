@@ -14,9 +14,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from paxlite.hardware.sharding import on_each_device
 from paxlite.layers.derivatives import with_transpose
 from paxlite.layers.experts.router import Choices
-from paxlite.layers.experts.ways import Ways, on_each_device
+from paxlite.layers.experts.ways import Ways
 
 
 class _Places(NamedTuple):
@@ -66,7 +67,7 @@ class Route(NamedTuple):
     plan: _Plan
     sizes_E: jax.Array  # How many rows each of a device's experts has.
     ways: Ways
-    length: int  # Of the batch's rows.
+    length: int  # Of a device's part of each of the batch's rows.
 
     def tokens_to_rows(self, x_BTD: jax.Array) -> jax.Array:
         there, back = self._both_ways(per_token=1)
@@ -99,7 +100,7 @@ def route(choices: Choices, experts: int, ways: Ways) -> Route:
         plan = functools.partial(_plan_with_all_tokens, ways, experts, most)
     planned = on_each_device(plan, (ways.by_batch, ways.by_batch), ways.by_device)
     own_plan, sizes_E = planned(choices.expert_BTC, choices.rank_BTC)
-    return Route(own_plan, sizes_E, ways, length=choices.expert_BTC.shape[1])
+    return Route(own_plan, sizes_E, ways, length=choices.expert_BTC.shape[1] // ways.context)
 
 
 def _plan_with_all_tokens(

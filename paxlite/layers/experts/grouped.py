@@ -15,10 +15,11 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
 from paxlite import jaxprs
+from paxlite.hardware.sharding import on_each_device
 from paxlite.layers import eight_bits
 from paxlite.layers.derivatives import Arrays, mapped_axis_first, with_backward
 from paxlite.layers.eight_bits import ProductDtype, Scaled
-from paxlite.layers.experts.ways import Ways, on_each_device
+from paxlite.layers.experts.ways import Ways
 
 
 class GroupedKernel(abc.ABC):
@@ -58,7 +59,7 @@ class Products:
         own, hidden = self.ways.by_device, self.ways.axes("model")
         sides = (None, hidden) if self.widens else (hidden, None)
         matrices = PartitionSpec(self.ways.axes("expert"), *sides)
-        by_tokens = PartitionSpec(self.ways.axes("data"), *matrices)
+        by_tokens = PartitionSpec(self.ways.axes("data", "context"), *matrices)
 
         def forward(x: jax.Array, w: jax.Array, sizes: jax.Array) -> tuple[jax.Array, Arrays]:
             return on_each_device(self._y, (own, matrices, own), own)(x, w, sizes), ()

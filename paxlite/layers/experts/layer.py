@@ -10,7 +10,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from paxlite.errors import InputError, Natural, NonNegative, Positive, Size, SmallCount
-from paxlite.hardware.sharding import constrain
+from paxlite.hardware.sharding import from_stream, to_stream
 from paxlite.layers.eight_bits import ProductDtype
 from paxlite.layers.experts import dispatch, grouped, kernels
 from paxlite.layers.experts.grouped import GroupedKernel
@@ -74,12 +74,14 @@ class Experts(nn.Module):
         self._check_expert()
         (B, T, D), E, F = x_BTD.shape, self.num_experts, self.expert_width
         is_real_BT = jnp.ones((B, T), bool) if segment_ids is None else segment_ids > 0
-        choices = self._router()(x_BTD, is_real_BT)
+        whole_BTD = from_stream(x_BTD)
+        choices = self._router()(whole_BTD, is_real_BT)
 
-        ways = Ways.of(B, E, F)
+        ways = Ways.of(B, T, E, F)
         kernel = kernels.for_target(self.kernel, self.problem(D, x_BTD.dtype, ways.model))
         route = dispatch.route(choices, E, ways)
-        x_RD, weight_R1 = route.tokens_to_rows(x_BTD), route.choices_to_rows(choices.weight_BTC)
+        x_RD = route.tokens_to_rows(whole_BTD)
+        weight_R1 = route.choices_to_rows(choices.weight_BTC)
 
         def linear(name: str, x_RI: jax.Array, widens: bool) -> jax.Array:
             settings = self.expert.init_std, self.experts_per_token / E, self.expert.product_dtype
@@ -95,7 +97,7 @@ class Experts(nn.Module):
         names = ("gate", "up") if self.expert.gated else ("up",)
         widened = [checkpoint_name(linear(name, x_RD, widens=True), "ffn1") for name in names]
         y_BTD = route.rows_to_tokens(linear("down", activate(weight_R1, *widened), widens=False))
-        y_BTD = checkpoint_name(constrain(y_BTD, "batch", None, None), "ffn2")
+        y_BTD = checkpoint_name(to_stream(y_BTD), "ffn2")
         if self.shared_experts:
             y_BTD += self.expert.copy(name="shared", hidden_dims=self.shared_experts * F)(x_BTD)
         return y_BTD

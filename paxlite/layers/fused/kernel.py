@@ -14,7 +14,9 @@ from jax.sharding import PartitionSpec
 
 from paxlite.errors import InputError
 from paxlite.hardware import sharding
+from paxlite.hardware.mesh import Shape
 from paxlite.layers.choosing import AcceleratorKernel, name_of, target
+from paxlite.layers.context import shared_kv_heads
 from paxlite.policy import CONTEXT_STATISTICS
 
 
@@ -71,6 +73,11 @@ class Problem(NamedTuple):
         _, length, heads, width = q_BTNH.shape
         return cls(length, heads, k_BTKH.shape[2], width, q_BTNH.dtype, window, soft_cap)
 
+    def on(self, mesh: Shape) -> "Problem":
+        """With the key/value heads that a kernel is given on that mesh."""
+        ways = mesh.model * mesh.context
+        return self._replace(kv_heads=shared_kv_heads(self.kv_heads, ways))
+
 
 class FusedKernel(AcceleratorKernel):
     """Runs on each device's own rows and heads, and leaves what it cannot take to `fallback`."""
@@ -95,7 +102,7 @@ class FusedKernel(AcceleratorKernel):
         if device is None or self.obstacle(problem, device):
             return with_cap(self.fallback, soft_cap)(q, k, v, segment_ids, window)
         mesh = jax.sharding.get_abstract_mesh()
-        heads = sharding.partition_spec(k.shape, ("batch", None, "heads", None), mesh.shape)
+        heads = sharding.partition_spec(k.shape, sharding.BY_HEADS, mesh.shape)
         rows = PartitionSpec(heads[0])
         attend = functools.partial(self.on_one_device, problem=problem)
         return jax.shard_map(
