@@ -100,10 +100,23 @@ class Experiment:
     def layout(self) -> Layout:
         return self.pipelining.layout(self.trainee)
 
-    def with_pipelining(self, pipelining: Pipelining) -> "Experiment":
-        other = dataclasses.replace(self, pipelining=pipelining)
+    def with_pipelining(self, pipelining: Pipelining, mesh: MeshSpec | None = None) -> "Experiment":
+        other = dataclasses.replace(self, pipelining=pipelining, mesh=mesh or self.mesh)
         object.__setattr__(other, "trainee", self.trainee)  # Which spares matching every path.
         return other
+
+    def on(self, shape: MeshShape) -> "Experiment":
+        """On another mesh, with the plainest pipeline for its stages."""
+        pipelining = Pipelining(
+            num_stages=shape.total.stage,
+            checkpoint_policy=CheckpointPolicy.SAVE_EVERYTHING,
+            scan_layers=self.pipelining.scan_layers,
+            max_live_microbatches=self.pipelining.max_live_microbatches,
+            gather_weights_once=self.pipelining.gather_weights_once,
+        )
+        ici, dcn, count = shape.ici._asdict(), shape.dcn._asdict(), shape.total.size
+        mesh = dataclasses.replace(self.mesh, ici_shape=ici, dcn_shape=dcn, num_devices=count)
+        return self.with_pipelining(pipelining, mesh)
 
     def mesh_shape(self, device_count: int | None = None) -> MeshShape:
         return self.mesh.resolve(self.pipelining.num_stages, device_count)

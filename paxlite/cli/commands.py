@@ -10,6 +10,7 @@ from absl.flags import FlagValues
 from etils import epath
 
 from paxlite.cli import flags, startup
+from paxlite.config import checks
 from paxlite.data.dataset import Dataset, RandomTokens
 from paxlite.errors import InputError, StuckError
 from paxlite.hardware import cluster, compiler_options, host
@@ -20,6 +21,7 @@ from paxlite.run.metrics import Row
 from paxlite.storage import paths
 
 logger = logging.getLogger(__name__)
+_MESH_MARGIN = 0.1  # What --search_mesh leaves free, unless --margin says.
 
 # The jobs are imported where they are used: Orbax takes seconds, and `config` has no need of it.
 
@@ -82,15 +84,24 @@ def plan(given: FlagValues) -> int:
     loaded = startup.load(given, startup.run_files(given))
     request = Request(loaded.experiment, given.topology, on_device, on_host, given.machine)
     with loaded.placing_errors():
-        loaded.check(request.machine.mesh.total.size)
-        request.check_compiler_options()
-        if given.search:
-            loaded.check_can_be_set(tables.SEARCHED)
-        result = request.searched() if given.search else request.plan()
+        if given.search_mesh:
+            request.check_compiler_options()
+            loaded.check_can_be_set((*tables.WITH_THE_MESH, *tables.SEARCHED))
+            margin = _MESH_MARGIN if given.margin is None else given.margin
+            result, entries = request.searched_with_mesh(margin, checks.check_axes)
+            logger.info("%s", tables.runners_up(entries))
+            found = [tables.mesh_as_gin(result), tables.as_gin(result)]
+        else:
+            loaded.check(request.machine.mesh.total.size)
+            request.check_compiler_options()
+            if given.search:
+                loaded.check_can_be_set(tables.SEARCHED)
+            result = request.searched(given.margin or 0) if given.search else request.plan()
+            found = [tables.as_gin(result)] if given.search else []
     text = tables.as_text(result, request.source)
-    if given.search:
+    if found:
         logger.info("%s", text)
-        text = tables.as_gin(result)
+        text = "\n".join(found)
     _print(json.dumps(tables.as_json(result)) if given.json else text)
     if given.plot:
         plot.draw(result, given.plot)

@@ -18,7 +18,8 @@ commands:
   config            print the resolved config, with every macro; touches no device
   eval              score the run's newest checkpoint on EVAL_FILES
   plan              say whether a run fits, and how long a step will take
-                    [--search] [--topology=h100:8] [--machine=machine.json] [--json]
+                    [--search] [--search_mesh] [--margin=0.1]
+                    [--topology=h100:8] [--machine=machine.json] [--json]
                     [--plot=FILE.png] [--device_memory=16GiB] [--host_memory=48GB]
   doctor            check and measure this hardware  [--json] [--output=machine.json]
   import MODEL      print a gin file for a Hugging Face model, by name or folder
@@ -53,7 +54,8 @@ _GIN = ("gin_file", "gin_bindings", "gin_search_paths", "gin_import", "mesh_sele
 _CONFIG = (*_GIN, "job_log_dir")
 _RUN = (*_CONFIG, "checkpoint_step")
 _BENCH = ("parameters", "rounds", "min_step_seconds", "metrics_path", "node_attribute")
-_PLAN = ("search", "topology", "json", "plot", "device_memory", "host_memory", "machine")
+_SEARCH = ("search", "search_mesh", "margin")
+_PLAN = (*_SEARCH, "topology", "json", "plot", "device_memory", "host_memory", "machine")
 OF_COMMAND = {
     # `config`, `plan` and `doctor` can be put before any line that trains.
     "train": (*_RUN, *_CLUSTER),
@@ -106,7 +108,7 @@ def _define() -> flags.FlagValues:
     given = flags.FlagValues()
     for name in ("gin_file", "gin_bindings", "gin_search_paths", "gin_import", "node_attribute"):
         flags.DEFINE_multi_string(name, [], "", flag_values=given)
-    for name in ("distributed", "pmap_use_tensorstore", "search", "json"):
+    for name in ("distributed", "pmap_use_tensorstore", "search", "search_mesh", "json"):
         flags.DEFINE_bool(name, False, "", flag_values=given)
     for name in ("alsologtostderr", "logtostderr"):  # Habits from absl. The log is always there.
         flags.DEFINE_bool(name, True, "", flag_values=given)
@@ -117,6 +119,7 @@ def _define() -> flags.FlagValues:
     flags.DEFINE_integer("max_tokens", 64, "", 1, 32768, flag_values=given)
     flags.DEFINE_float("min_step_seconds", 0, "", 0, 1e6, flag_values=given)
     flags.DEFINE_float("temperature", 0.8, "", 0, 1e6, flag_values=given)
+    flags.DEFINE_float("margin", None, "", flag_values=given)
     flags.DEFINE_list("local_device_ids", None, "", flag_values=given)
     flags.DEFINE_enum("dtype", None, ["float32", "bfloat16", "float16"], "", flag_values=given)
     for name in set(itertools.chain(*OF_COMMAND.values())) - set(given):
@@ -139,6 +142,13 @@ def _check_values(command: str, given: flags.FlagValues) -> None:
         file = given[name].value
         if file is not None and not re.search(r"(?i).\.(png|svg|pdf)$", file):
             raise InputError(f"--{name} is {file!r}. Give a file ending in .png, .svg or .pdf.")
+    if given.margin is not None and not 0 <= given.margin < 1:
+        raise InputError(
+            f"--margin is {given.margin:g}. Give the share of a device's memory to leave free, "
+            "from 0 to under 1, as in 0.1."
+        )
+    if given.margin is not None and not (given.search or given.search_mesh):
+        raise InputError("--margin is what a search leaves free. Add --search or --search_mesh.")
     if math.isnan(given.temperature + given.min_step_seconds):
         raise InputError("--temperature and --min_step_seconds must be numbers.")
     if re.search("[\ud800-\udfff]", given.prompt or ""):

@@ -93,9 +93,23 @@ def _check_offload(experiment: Experiment) -> None:
 
 def check_mesh(experiment: Experiment, device_count: int | None) -> None:
     """Checks that the batch and the model divide over the mesh."""
-    mesh = experiment.mesh_shape(device_count).total
+    shape = experiment.mesh_shape(device_count)
+    _check_sizes(experiment, shape.total)
+    _check_batch(experiment, shape.total)
+    sharding_check.check(experiment, shape.total)
+    _check_schedule(experiment)
+    _check_slice(experiment, shape.ici)
+
+
+def check_axes(experiment: Experiment) -> None:
+    """The part of that which is about the model alone."""
+    mesh = experiment.mesh_shape().total
+    _check_sizes(experiment, mesh)
+    sharding_check.check(experiment, mesh)
+
+
+def _check_sizes(experiment: Experiment, mesh: Shape) -> None:
     _check_expert_axis(experiment, mesh)
-    _check_batch(experiment, mesh)
     _check_length(experiment.model.max_seq_len, mesh)
     for part, shape in experiment.model.parts:
         if isinstance(part, SelfAttention):
@@ -108,9 +122,6 @@ def check_mesh(experiment: Experiment, device_count: int | None) -> None:
         elif isinstance(part, Experts):
             name = "Experts.hidden_dims" if part.hidden_dims else "HIDDEN_DIMS"
             _check_model_axis(mesh, name, part.expert_width)
-    sharding_check.check(experiment, mesh)
-    _check_schedule(experiment)
-    _check_slice(experiment, experiment.mesh_shape(device_count).ici)
 
 
 def _check_expert_axis(experiment: Experiment, mesh: Shape) -> None:
@@ -154,8 +165,9 @@ def _check_heads(heads: int, mesh: Shape) -> None:
 
 
 def _check_slice(experiment: Experiment, ici: Shape) -> None:
-    is_v5e = accelerators.same_kind("TPU v5e", experiment.mesh.device_kind or "")
-    if is_v5e and ici.size > 16 and ici.stage > 1 and experiment.layout.num_meshes > 1:
+    accelerator = accelerators.find(experiment.mesh.device_kind or "")
+    is_divided = ici.stage > 1 and experiment.layout.num_meshes > 1
+    if accelerator and is_divided and not accelerator.can_divide(ici.size):
         logger.warning(
             "The TPU compiler cannot divide a v5e slice of %d chips among stages. Give each stage "
             "a slice, with DCN_MESH_SHAPE = {'stage': %d}, or use PIPELINE_SCHEDULE 'spmd'.",

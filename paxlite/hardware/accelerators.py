@@ -14,6 +14,10 @@ from jax.sharding import AbstractDevice
 GIB = 2**30
 PINNED = 64 * GIB  # All the host memory that XLA pins for a GPU, unless this variable is set:
 PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+_MOST_TOGETHER = {
+    **{"TPU v4": 4096, "TPU v5e": 256, "TPU v5p": 6144, "TPU v6e": 256, "TPU7x": 18432},
+    **{"GH200": 4, "GH200 144G": 2, "GB200": 4, "Trainium": 32, "Trainium2": 64, "CPU": 2**20},
+}
 
 
 class Accelerator(NamedTuple):
@@ -37,6 +41,15 @@ class Accelerator(NamedTuple):
         if self.platform == "tpu":
             return ("float8",) if self.kinds[0] == "TPU7x" else ("int8",)
         return ()
+
+    @property
+    def most_together(self) -> int:
+        """How many share the faster links, in the usual host or in the largest slice."""
+        return _MOST_TOGETHER.get(self.kinds[0], 8)
+
+    def can_divide(self, together: int) -> bool:
+        """Whether the compiler takes a program for only some of a host or slice of this size."""
+        return self.kinds[0] != "TPU v5e" or together <= 16
 
     @property
     def platform(self) -> str:

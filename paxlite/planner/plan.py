@@ -14,15 +14,13 @@ from paxlite.hardware import sharding
 from paxlite.planner.footprints import Footprint, Rehearsed
 from paxlite.planner.holdings import HOST, SCRATCH, Holdings, Pieces, Usage
 from paxlite.planner.machine import Machine
-from paxlite.planner.timing import Timing
+from paxlite.planner.timing import Losses, Timing
 from paxlite.policy import CheckpointPolicy, offloads
 from paxlite.stages import simulator
 from paxlite.stages.actions import Schedule, Work
 from paxlite.stages.host_link import Cargo
 from paxlite.stages.layout import Layout
 from paxlite.stages.pipelining import work_of
-
-_DISPATCH_SECONDS = 3e-4  # No action takes less than the host does to start it.
 
 
 class Memory(NamedTuple):
@@ -104,26 +102,31 @@ class Plan:
         }
 
     def work(self, for_a_token: Work, pieces: Pieces) -> Work:
-        """A chunk's seconds. FSDP overlaps with the products; other traffic cannot."""
-        machine, total = self.machine, Footprint.total(pieces)
-        weights = total.working_weights or total.weights
-        seconds = []
-        for token_seconds, traffic in zip(for_a_token, total.traffic, strict=True):
-            busy = token_seconds * self._microbatch_tokens / self._stage_devices
-            busy += machine.waiting_seconds(traffic)
-            gathered = traffic.over_data + traffic.over_batch
-            fetching = max(weights, gathered) / machine.accelerator.memory_speed
-            seconds.append(max(busy, fetching, machine.fsdp_seconds(traffic)))
-        # A chunk may be empty, or frozen.
-        runs = bool(total.weights), bool(for_a_token.backward), bool(for_a_token.weights)
-        start = _DISPATCH_SECONDS * len(pieces)
-        return Work(*((s + start) * r for s, r in zip(seconds, runs, strict=True)))
+        """A chunk's seconds."""
+        tokens = self._microbatch_tokens / self._stage_devices
+        return self.timing.actions(for_a_token, tokens, Footprint.total(pieces), len(pieces))
 
     @functools.cached_property
     def seconds(self) -> float:
         """The actions, and then the slowest stage's update."""
-        update = max(map(self._update_seconds, self.stages))
-        return self._action_seconds() + update * self.machine.slowdown(len(self.stages))
+        return self._action_seconds() + self._update_seconds()
+
+    @property
+    def losses(self) -> Losses:
+        timing, trainee, stages = self.timing, self.experiment.trainee, len(self.stages)
+        every = trainee.contents(range(trainee.num_layers))
+        needed = timing.with_head(timing.layers(every, CheckpointPolicy.SAVE_EVERYTHING))
+        tokens = self.tokens / self.machine.mesh.total.size
+        traffic = (each for stage in self.stages for each in self.total_on(stage).traffic)
+        microbatches = self.experiment.pipelining.num_microbatches
+        return Losses.of(
+            needed=sum(needed) * tokens,
+            arithmetic=sum(map(sum, timing.chunks(self.layout))) * tokens,
+            exchanges=sum(map(self.machine.waiting_seconds, traffic)) * microbatches / stages,
+            busy=self.timeline.duration / (1 + self.timeline.bubble),
+            actions=self._action_seconds(),
+            update=self._update_seconds(),
+        )
 
     def _action_seconds(self) -> float:
         spans = self.timeline.time_by_busy_stages().items()
@@ -213,14 +216,9 @@ class Plan:
     def _bytes_out(self, stage: int) -> float:
         return self.holdings[stage].bytes_out(self.chunks_on(stage))
 
-    def _update_seconds(self, stage: int) -> float:
-        total, accelerator = self.total_on(stage), self.machine.accelerator
-        state = total.weights + total.gradients + total.optimizer
-        if self.machine.measured:  # Its figure covers the sum over the replicas, and any offload.
-            return (state + total.host_optimizer) / self.machine.measured.update_bytes
-        offload = total.host_optimizer / accelerator.host_speed
-        summing = self.machine.gather_seconds(total.gradients, "replica")
-        return 2 * (state / accelerator.memory_speed + offload + summing)
+    def _update_seconds(self) -> float:
+        slowest = max(self.timing.update(self.total_on(stage)) for stage in self.stages)
+        return slowest * self.machine.slowdown(len(self.stages))
 
     def chunks_on(self, stage: int) -> list[Pieces]:
         return [self.chunks[index] for index in self.layout.chunks_on(stage)]

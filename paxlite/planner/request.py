@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.hardware import accelerators, compiler_options
+from paxlite.hardware.mesh import MeshShape, Shape
 from paxlite.planner import compiler, tables
 from paxlite.planner.footprints import Key, Rehearsed
 from paxlite.planner.machine import Machine
 from paxlite.planner.measurements import Measurements
+from paxlite.planner.mesh_search import Entry, MeshSearch
+from paxlite.planner.meshes import divisors
 from paxlite.planner.one_program import OneProgramPlan
 from paxlite.planner.plan import Plan
 from paxlite.planner.search import Search
@@ -103,21 +106,73 @@ class Request:
             )
         return measured
 
-    def searched(self) -> Plan:
-        """The search's choice, planned in full. If that finds it too large, the search tightens."""
+    def searched(self, margin: float = 0) -> Plan:
         logger.info("Searching.")
-        search = Search(self.experiment, self.machine)
+        return self._fitting(self._settled(Search(self.experiment, self._leaving(margin))), margin)
+
+    def searched_with_mesh(
+        self, margin: float, check_axes: Callable[[Experiment], None]
+    ) -> tuple[Plan, list[Entry]]:
+        """The plan, and the meshes that were weighed, with its own first."""
+        if isinstance(self.experiment.optimizer.offload, tuple):
+            raise InputError(
+                "OFFLOAD_OPTIMIZER has a value for each stage, but --search_mesh chooses how many "
+                "there are. Give True or False.",
+                "OFFLOAD_OPTIMIZER",
+            )
+        pooled = self._on(self._all_devices())
+        entries = MeshSearch(pooled.experiment, pooled._leaving(margin), check_axes).entries()
+        best = entries[0]
+        assert best.search
+        request = self._on(best.mesh)
+        return request._fitting(request._settled(best.search), margin), entries
+
+    def _on(self, shape: MeshShape) -> "Request":
+        return dataclasses.replace(self, experiment=self.experiment.on(shape))
+
+    def _all_devices(self) -> MeshShape:
+        """As replicas. A host or a slice has as many as the topology or the config gives it."""
+        spec = self.experiment.mesh
+        if not (count := len(self.devices) or spec.num_devices):
+            raise InputError(
+                "--search_mesh needs to know the devices. Set NUM_DEVICES, and DEVICE_KIND unless "
+                "they are CPUs, as in --gin.NUM_DEVICES=256 --gin.DEVICE_KIND=H100."
+            )
+        if self._topology and self._topology.gpus:
+            most = self._topology.gpus
+        elif self._topology or spec.dcn_shape:
+            most = self.experiment.mesh_shape(count).ici.size
+        else:
+            one = Machine.of(spec.device_kind, MeshShape(Shape(), Shape()))
+            most = one.accelerator.most_together
+        together = max(n for n in divisors(count) if n <= most)
+        logger.info("Searching for %d devices, with %d in each host or slice.", count, together)
+        return MeshShape(Shape(replica=together), Shape(replica=count // together))
+
+    def _leaving(self, margin: float) -> Machine:
+        allowed = self.machine.device_memory * (1 - margin)
+        return dataclasses.replace(self.machine, device_memory=allowed)
+
+    def _settled(self, search: Search) -> Plan:
+        """The search's choice, planned in full. If that finds it too large, the search tightens."""
+        machine = search.machine
         for _ in range(4):
             choice = search.best()
             plan = self.plan(choice.applied_to(self.experiment))
-            if not plan.excess:
-                return plan
-            if search.plan(choice).excess:
+            plan = dataclasses.replace(plan, machine=machine)
+            if not plan.excess or search.plan(choice).excess:
                 break
             pairs = zip(plan.memory, search.plan(choice).memory, strict=True)
-            search.allow(self.machine.device_memory - max(a.peak - b.peak for a, b in pairs))
+            search.allow(machine.device_memory - max(a.peak - b.peak for a, b in pairs))
+        return plan
+
+    def _fitting(self, plan: Plan, margin: float) -> Plan:
+        """`plan` with the devices' whole memory, if it fits in what the search was allowed."""
+        if not plan.excess:
+            return dataclasses.replace(plan, machine=self.machine)
         logger.info("%s", tables.as_text(plan, self.source).rpartition("\n")[0])
-        raise InputError(f"nothing fits. The nearest is above: {_advice(plan)}")
+        with_margin = f" with --margin={margin:g} of a device left free" if margin else ""
+        raise InputError(f"nothing fits{with_margin}. The nearest is above: {_advice(plan)}")
 
 
 def planned(

@@ -9,22 +9,24 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.layers import remat
-from paxlite.planner.footprints import Footprint, Rehearsed
+from paxlite.planner.footprints import Footprint
 from paxlite.planner.holdings import Pieces
 from paxlite.planner.machine import Machine
+from paxlite.planner.meshes import divisors
 from paxlite.planner.plan import Plan
-from paxlite.policy import CheckpointPolicy, Policy
+from paxlite.planner.probes import Probes
+from paxlite.policy import CheckpointPolicy, Policy, offloads
 from paxlite.stages import schedules
 from paxlite.stages.balance import Split, with_a_layer_moved
 from paxlite.stages.layout import piece_sizes
 from paxlite.stages.pipelining import Pipelining, split_by_cost
-from paxlite.stages.trainee import Contents, LayerKind
+from paxlite.stages.trainee import Contents
 
 # Whether each has a W.
 SCHEDULES: dict[Any, bool] = {
@@ -57,24 +59,39 @@ class Choice(NamedTuple):
         return experiment.with_pipelining(settings)
 
 
+def suitable_policies(experiment: Experiment) -> list[Policy]:
+    names = experiment.model.checkpoint_names(training=True)
+    return [policy for policy in CheckpointPolicy if remat.suits(policy, names)]
+
+
+def least_microbatches(schedule: Any, stages: int) -> int:
+    return stages if schedule == "v_half" else 1
+
+
 class Search:
-    def __init__(self, experiment: Experiment, machine: Machine) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        machine: Machine,
+        policies: Sequence[Policy] = (),
+        starts: Sequence[tuple[Any, int]] = (),
+        budget: int = _BUDGET,
+    ) -> None:
+        """`starts` are pairs of a schedule and a count. With none, or no policies, it tries all."""
         self.experiment, self.machine, self.trainee = experiment, machine, experiment.trainee
         mesh = machine.mesh.total
-        self.rows = experiment.data.rows_per_step(mesh.size)
-        most = self.rows // (mesh.replica * mesh.batch_ways)
-        self.counts = [count for count in range(1, min(most, 4096) + 1) if most % count == 0]
-        names = experiment.model.checkpoint_names(training=True)
-        self.policies: list[Policy] = [
-            policy for policy in CheckpointPolicy if remat.suits(policy, names)
-        ]
-        self.plan, self._probes = functools.cache(self._plan), functools.cache(self._probe)
-        self._pieces, self._ends = functools.cache(self._chunk), functools.cache(self._probe_ends)
-        self._contents, self._spent = functools.cache(self.trainee.contents), 0
+        rows = experiment.data.rows_per_step(mesh.size)
+        self.counts = [n for n in divisors(rows // (mesh.replica * mesh.batch_ways)) if n <= 4096]
+        self.policies = list(policies) or suitable_policies(experiment)
+        self._starts, self._budget, self._spent = starts, budget, 0
+        self._probes = Probes(experiment, machine, rows)
+        self.plan, self._pieces = functools.cache(self._plan), functools.cache(self._chunk)
+        self._contents = functools.cache(self.trainee.contents)
+        self.best = functools.cache(self._best)
 
-    def best(self) -> Choice:
+    def _best(self) -> Choice:
         """If none fits, the nearest."""
-        starts = self._given()
+        starts = [] if self._starts else self._given()
         for guide in sorted(self._guides(), key=self._seconds):
             fitting = (self._seconds(start) for start in starts if not self.rank(start)[0])
             if self._seconds(guide) < _HOPELESS * min(fitting, default=math.inf):
@@ -85,6 +102,7 @@ class Search:
     def allow(self, device_memory: float) -> None:
         self.machine = dataclasses.replace(self.machine, device_memory=device_memory)
         self.plan.cache_clear()
+        self.best.cache_clear()
 
     def rank(self, choice: Choice) -> tuple[float, ...]:
         """Among plans that are as fast, the one that offloads least, then that saves most."""
@@ -121,15 +139,11 @@ class Search:
         settings, policy = self.experiment.pipelining, CheckpointPolicy.SAVE_EVERYTHING
         stages, policies = settings.num_stages, (policy,) * settings.num_stages
         balanced = functools.cache(lambda route: split_by_cost(self.trainee, route, policies))
-        for schedule, count in itertools.product(SCHEDULES, self.counts):
-            if schedule == "v_half" and count < stages:
+        for schedule, count in self._starts or itertools.product(SCHEDULES, self.counts):
+            if count < least_microbatches(schedule, stages):
                 continue
-            for passes in {
-                None,
-                settings.chunks_per_stage
-                if settings.goes_by_cost and schedule != "v_half"
-                else None,
-            }:
+            takes_any = settings.goes_by_cost and schedule != "v_half"
+            for passes in {None, settings.chunks_per_stage if takes_any else None}:
                 route = Pipelining(stages, count, schedule, policy, passes).route
                 if len(route) >= len(Pipelining(stages, count, schedule).route):
                     yield Choice(schedule, count, balanced(tuple(route)), policies)
@@ -149,10 +163,10 @@ class Search:
         return min(map(outlook.with_split, (guide.split, split)), key=self.rank)
 
     def _improved(self, choice: Choice) -> Choice:
-        while self._spent < _BUDGET:
+        while self._spent < self._budget:
             best, outlook = choice, _Outlook(self, choice)
             for near in self._near(choice, outlook):
-                if self._spent < _BUDGET and outlook.bound(near) <= self.rank(best)[:2]:
+                if self._spent < self._budget and outlook.bound(near) <= self.rank(best)[:2]:
                     best = min(best, near, key=self.rank)
             if best == choice:
                 break
@@ -195,40 +209,18 @@ class Search:
 
         @functools.cache
         def units(size: int) -> list[Footprint]:
-            probes = ((self._probes(kind, has_w)[policy], count) for kind, count in contents)
+            policies = tuple(self.policies)
+            probes = (
+                (self._probes.layer(kind, has_w, policies)[policy], n) for kind, n in contents
+            )
             share = size / max(1, layers)
             return [probe.scaled(1 / microbatches, count * share) for probe, count in probes]
 
         pieces = [list(units(size)) for size in piece_sizes(layers, policy)]
-        embedding, head = self._ends(microbatches)
+        embedding, head = self._probes.ends(microbatches)
         pieces[0] += [embedding] * is_first
         pieces[-1] += [head] * is_last
         return list(map(Footprint.total, pieces))
-
-    def _probe(self, kind: LayerKind, has_w: bool) -> dict[Policy, Footprint]:
-        """From one trace, of a layer under each policy, with the batch as one microbatch."""
-        split = (1,) * len(self.policies)
-        choice = Choice("zero_bubble" if has_w else "1f1b", 1, split, tuple(self.policies))
-        step = self._rehearsed(choice, kind)
-        chunks = (unit for unit in step.executor.units if unit.layers)
-        return dict(zip(self.policies, map(step.footprint, chunks), strict=True))
-
-    def _probe_ends(self, count: int) -> tuple[Footprint, Footprint]:
-        """The embedding's and the head's. The head goes by slices, so it does not scale."""
-        choice = Choice("1f1b", count, (1,), (CheckpointPolicy.SAVE_EVERYTHING,))
-        ((embedding, _, head),) = self._rehearsed(choice, self.trainee.layers[-1]).pieces
-        return embedding, head
-
-    def _rehearsed(self, choice: Choice, kind: LayerKind) -> Rehearsed:
-        """With every layer of this kind."""
-        settings = choice.applied_to(self.experiment).pipelining
-        return Rehearsed(
-            self.trainee.with_layers([kind] * sum(choice.split)),
-            dataclasses.replace(settings, scan_layers=True),
-            dataclasses.replace(self.experiment.optimizer, offload=False),
-            self.machine,
-            self.rows,
-        )
 
 
 class _Outlook:
@@ -237,15 +229,15 @@ class _Outlook:
     def __init__(self, search: Search, guide: Choice) -> None:
         self._search, self._guide, self._plan = search, guide, search.plan(guide)
         self._chunks_on = [self._plan.layout.chunks_on(stage) for stage in self._plan.stages]
-        self._loads = functools.cache(self._load)
+        self._loads, self._busy = functools.cache(self._load), functools.cache(self._busy_seconds)
+        self._best_policies = functools.cache(self._best_policy)
 
     def load(self, stage: int, split: Split, policy: Policy) -> tuple[float, ...]:
         """Its bytes too many, its busy seconds in a step, and its bytes on the host."""
-        own = tuple(self._search.contents(split, chunk) for chunk in self._chunks_on[stage])
-        return self._loads(stage, own, policy)
+        return self._loads(stage, self._contents(stage, split), policy)
 
     def best_policy(self, stage: int, split: Split) -> Policy:
-        return min(self._search.policies, key=functools.partial(self.load, stage, split))
+        return self._best_policies(stage, self._contents(stage, split))
 
     def with_split(self, split: Split) -> Choice:
         policies = tuple(self.best_policy(stage, split) for stage in self._plan.stages)
@@ -256,19 +248,43 @@ class _Outlook:
         loads = [self.load(s, choice.split, policy) for s, policy in enumerate(choice.policies)]
         return sum(load[0] for load in loads), max(load[1] for load in loads)
 
+    def _contents(self, stage: int, split: Split) -> tuple[Contents, ...]:
+        return tuple(self._search.contents(split, chunk) for chunk in self._chunks_on[stage])
+
+    def _best_policy(self, stage: int, own: tuple[Contents, ...]) -> Policy:
+        """Memory takes longer to work out than time, so none is tried after a faster one fits."""
+        load = functools.partial(self._loads, stage, own)
+        best, *slower = sorted(self._search.policies, key=functools.partial(self._busy, stage, own))
+        for policy in slower:
+            if load(best)[:2] < (0, self._busy(stage, own, policy)):
+                break
+            best = min(best, policy, key=load)
+        return best
+
     def _load(self, stage: int, own: tuple[Contents, ...], policy: Policy) -> tuple[float, ...]:
+        memory = self._plan.memory_of(stage, self._chunks(stage, own, policy))
+        excess = self._search.machine.excess(memory.peak, memory.host)
+        return excess, self._busy(stage, own, policy), memory.host
+
+    def _busy_seconds(self, stage: int, own: tuple[Contents, ...], policy: Policy) -> float:
+        machine, timing, chunks = (
+            self._search.machine,
+            self._plan.timing,
+            self._chunks(stage, own, policy),
+        )
+        seconds = [timing.layers(contents, policy) for contents in own]
+        if self._chunks_on[stage][-1] == len(self._guide.split) - 1:
+            seconds[-1] = timing.with_head(seconds[-1])
+        busy = self._guide.microbatches * sum(map(sum, map(self._plan.work, seconds, chunks)))
+        copying = offloads(policy) and self._plan.holdings[stage].bytes_out(chunks)
+        return _rounded(max(busy * machine.slowdown(1), copying / machine.host_speed))
+
+    def _chunks(self, stage: int, own: tuple[Contents, ...], policy: Policy) -> list[Pieces]:
         choice = self._guide._replace(policies=(policy,) * len(self._chunks_on))
-        machine, timing, chunks, work = self._search.machine, self._plan.timing, [], []
-        for chunk, contents in zip(self._chunks_on[stage], own, strict=True):
-            seconds = timing.layers(contents, policy)
-            if chunk == len(choice.split) - 1:
-                seconds = seconds._replace(forward=seconds.forward + timing.head)
-            chunks.append(self._search.pieces_of(choice, chunk, stage, contents))
-            work.append(self._plan.work(seconds, chunks[-1]))
-        busy = choice.microbatches * sum(map(sum, work)) * machine.slowdown(1)
-        busy = max(busy, self._plan.holdings[stage].bytes_out(chunks) / machine.host_speed)
-        memory = self._plan.memory_of(stage, chunks)
-        return machine.excess(memory.peak, memory.host), _rounded(busy), memory.host
+        placed = zip(self._chunks_on[stage], own, strict=True)
+        return [
+            self._search.pieces_of(choice, chunk, stage, contents) for chunk, contents in placed
+        ]
 
 
 def _rounded(seconds: float) -> float:

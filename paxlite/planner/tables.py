@@ -1,10 +1,13 @@
 """A plan as text, as JSON, and a search's choice as a gin file."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from paxlite import terminal
 from paxlite.hardware import accelerators
+from paxlite.hardware.mesh import Shape
 from paxlite.layers.language_model import LanguageModel
+from paxlite.planner.mesh_search import Entry
 from paxlite.planner.plan import Plan
 from paxlite.run import display
 
@@ -15,6 +18,14 @@ SEARCHED = (
     "LAYER_SPLIT",
     "CHECKPOINT_POLICY",
 )
+WITH_THE_MESH = ("NUM_STAGES", "ICI_MESH_SHAPE", "DCN_MESH_SHAPE")
+_LOSSES = {
+    "recomputation": "recomputing",
+    "exchanges": "exchanging activations",
+    "waits": "waiting for weights or the host",
+    "idle": "idle",
+    "update": "in the update and the replicas' sum",
+}
 _PARTS = ("weights", "gradients", "optimizer", "activations", "for W", "scratch", "peak", "host")
 
 
@@ -99,6 +110,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
     return {
         "parameters": plan.experiment.model.num_parameters,
         "active_parameters": plan.experiment.model.active_parameters,
+        "ici_mesh_shape": plan.machine.mesh.ici._asdict(),
+        "dcn_mesh_shape": plan.machine.mesh.dcn._asdict(),
         "schedule": _schedule(plan),
         "microbatches": plan.experiment.pipelining.num_microbatches,
         "layer_split": [len(chunk.layers) for chunk in plan.layout.chunks],
@@ -131,3 +144,38 @@ def as_gin(plan: Plan) -> str:
     split = [len(chunk.layers) for chunk in layout.chunks]
     values = repr(settings.schedule), settings.num_microbatches, None, split, f"[\n{policies}]"
     return "\n".join(f"{macro} = {value}" for macro, value in zip(SEARCHED, values, strict=True))
+
+
+def mesh_as_gin(plan: Plan) -> str:
+    mesh = plan.machine.mesh
+    values = mesh.total.stage, _by_name(mesh.ici), _by_name(mesh.dcn) or None
+    return "\n".join(f"{name} = {value}" for name, value in zip(WITH_THE_MESH, values, strict=True))
+
+
+def _by_name(shape: Shape) -> dict[str, int]:
+    return {axis: ways for axis, ways in shape._asdict().items() if ways > 1}
+
+
+def runners_up(entries: Sequence[Entry]) -> str:
+    """The first is the winner."""
+    words = lambda shape: ", ".join(f"{axis} {n}" for axis, n in _by_name(shape).items()) or "-"
+    rows = (
+        [
+            *(words(entry.mesh.ici), words(entry.mesh.dcn), entry.schedule),
+            *(_why_it_lost(entry, entries[0]), str(entry.microbatches)),
+            f"{'' if entry.search else '~'}{entry.seconds:.3g}",
+        ]
+        for entry in entries
+    )
+    table = terminal.table(["ICI", "DCN", "schedule", "why it lost"], ["microbatches", "s"], rows)
+    return f"The meshes that came nearest. Those with ~ were only sketched.\n{table}"
+
+
+def _why_it_lost(entry: Entry, winner: Entry) -> str:
+    if entry.excess:
+        return f"over by {size(entry.excess)}"
+    if entry is winner:
+        return "-"
+    more = {name: getattr(entry.losses, name) - getattr(winner.losses, name) for name in _LOSSES}
+    most = max(more, key=more.__getitem__)
+    return f"{more[most]:.2g} s more {_LOSSES[most]}"

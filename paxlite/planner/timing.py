@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from paxlite.layers.language_model import LanguageModel
+from paxlite.planner.footprints import Footprint
 from paxlite.planner.machine import Machine
 from paxlite.planner.measurements import Sample
 from paxlite.policy import Policy
@@ -28,6 +30,31 @@ _TILED = 0.1
 # How much faster a projection is in eight bits, with its rounding. It gives a dense model about the
 # 28% that torchtitan publishes for float8 on H100.
 _EIGHT_BITS = 1.35
+_DISPATCH_SECONDS = 3e-4  # No call takes less than the host does to start it.
+
+
+class Losses(NamedTuple):
+    """The seconds of a step, on the stages' mean, that go on anything but needed arithmetic."""
+
+    recomputation: float
+    exchanges: float  # Of activations, over `model`, `context` and `expert`.
+    waits: float  # For weights, for the host's link, and for calls to start.
+    idle: float
+    update: float  # With the sum over the replicas.
+
+    @classmethod
+    def of(
+        cls,
+        needed: float,
+        arithmetic: float,
+        exchanges: float,
+        busy: float,
+        actions: float,
+        update: float,
+    ) -> "Losses":
+        """`actions` is the time from the first to the last, for `busy` of which a stage works."""
+        waits = busy - arithmetic - exchanges
+        return cls(arithmetic - needed, exchanges, waits, actions - busy, update)
 
 
 class _Flops(NamedTuple):
@@ -64,12 +91,41 @@ class Timing:
     def chunks(self, layout: Layout) -> list[Work]:
         """Each chunk's. The head goes both ways at once, in the last forward."""
         work = [self.layers(self.trainee.contents(c.layers), c.policy) for c in layout.chunks]
-        work[-1] = work[-1]._replace(forward=work[-1].forward + self.head)
-        return work
+        return [*work[:-1], self.with_head(work[-1])]
+
+    def with_head(self, work: Work) -> Work:
+        return work._replace(forward=work.forward + self.head)
+
+    def actions(self, for_a_token: Work, tokens: float, chunk: Footprint, calls: int) -> Work:
+        """A chunk's seconds, where a device's share of a microbatch is `tokens`.
+
+        FSDP's gathers overlap with the products. Other traffic cannot.
+        """
+        machine, weights, seconds = self.machine, chunk.working_weights or chunk.weights, []
+        for token_seconds, traffic in zip(for_a_token, chunk.traffic, strict=True):
+            busy = token_seconds * tokens + machine.waiting_seconds(traffic)
+            gathered = traffic.over_data + traffic.over_batch
+            fetching = max(weights, gathered) / machine.accelerator.memory_speed
+            longest = max(busy, fetching, machine.fsdp_seconds(traffic))
+            seconds.append(longest + calls * _DISPATCH_SECONDS)
+        # A chunk may be empty, or frozen.
+        runs = bool(chunk.weights), bool(for_a_token.backward), bool(for_a_token.weights)
+        return Work(*(each * does for each, does in zip(seconds, runs, strict=True)))
+
+    def update(self, stage: Footprint) -> float:
+        machine, state = self.machine, stage.weights + stage.gradients + stage.optimizer
+        if machine.measured:  # Its figure covers the sum over the replicas, and any offload.
+            return (state + stage.host_optimizer) / machine.measured.update_bytes
+        offload = stage.host_optimizer / machine.accelerator.host_speed
+        summing = machine.gather_seconds(stage.gradients, "replica")
+        return 2 * (state / machine.accelerator.memory_speed + offload + summing)
 
     def layers(self, contents: Contents, policy: Policy) -> Work:
-        each = ((self._layer(kind.costs, policy), count) for kind, count in contents)
-        return Work.total(Work(*(count * seconds for seconds in one)) for one, count in each)
+        return Work.total(self._of_layer(kind.costs, policy).times(n) for kind, n in contents)
+
+    @functools.cached_property
+    def _of_layer(self) -> Callable[[Costs, Policy], Work]:
+        return functools.cache(self._layer)
 
     def _layer(self, costs: Costs, policy: Policy) -> Work:
         passes = costs.passes(policy), (*costs.attention(policy), 0), costs.grouped(policy)
@@ -88,7 +144,7 @@ class Timing:
             self._seconds(weights, 0, like=second),
         )
 
-    @property
+    @functools.cached_property
     def head(self) -> float:
         like = self.machine.measured.head if self.machine.measured else None
         return self._seconds(_Flops(self.trainee.head_flops), self.model.vocab_size, like)

@@ -45,6 +45,9 @@ class Work(NamedTuple):
     def total(cls, parts: Iterable["Work"]) -> "Work":
         return cls(*map(sum, zip((0, 0, 0), *parts, strict=True)))
 
+    def times(self, factor: float) -> "Work":
+        return Work(*(factor * cost for cost in self))
+
     def of(self, kind: Kind, is_split: bool) -> float:
         if kind is Kind.BACKWARD:
             return self.backward if is_split else self.backward + self.weights
