@@ -20,6 +20,7 @@ from paxlite.planner import tables
 from paxlite.planner.plan import Plan
 from paxlite.planner.request import Request
 from paxlite.planner.search import SCHEDULES, Choice, Search
+from paxlite.stages.pipelining import Pipelining
 
 Where = tuple[str, str | None, str]  # The gin file, the mesh rule, and the topology.
 SMALL = "gpt3_126m.gin", None, "v5e:2x4"
@@ -44,6 +45,7 @@ GPU_CONFIGS = [
     (ON_H100, *TWO_STAGES, "PIPELINE_SCHEDULE = zero_bubble"),
     (ON_H100, *TWO_STAGES, "PIPELINE_SCHEDULE = spmd", "CHECKPOINT_POLICY = offload_layer_input"),
     (("llama3_8b.gin", "gpu-h100-64", "h100:8"),),
+    (("llama3_8b.gin", "gpu-h100-64-128k", "h100:8"),),
     (("llama2_70b.gin", "gpu-h100-256", "h100:8"),),
     (("gemma3_27b.gin", "gpu-h100-128", "h100:8"),),
     (("mixtral_8x7b.gin", "gpu-h100-256", "h100:8"),),
@@ -125,7 +127,7 @@ def search() -> None:
             for schedule, count, policy in itertools.product(
                 SCHEDULES, found.counts, CheckpointPolicy
             )
-            if layers % (chunks := stages * (1 + (schedule in ("interleaved", "zbv")))) == 0
+            if layers % (chunks := len(Pipelining(stages, count, schedule).route)) == 0
         ]
         pair = found.best(), min(uniform, key=found.rank)
         ours, plain = (found.plan(choice).seconds for choice in pair)

@@ -48,8 +48,10 @@ def test_four_stages_on_two_processes_go_on_as_one_stage_and_on_four_processes(
     [
         {"DCN_MESH_SHAPE": {"replica": 2}},
         {"PIPELINE_SCHEDULE": "spmd"},
+        {"DCN_MESH_SHAPE": {"context": 2}, "PIPELINE_SCHEDULE": "v_half"}
+        | {"CHECKPOINT_POLICY": "offload_dots"},
     ],
-    ids=["replicas across hosts", "spmd"],
+    ids=["replicas across hosts", "spmd", "rows and their offload across hosts"],
 )
 def test_other_ways_to_span_processes(copy, unbroken, layout):
     assert_all(runs.several(2, [*runs.flags(copy, **layout), "--checkpoint_step=6"]), 0)

@@ -96,5 +96,5 @@ def test_each_stages_own_devices_are_put_to_the_compiler(monkeypatch):
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", refuse_the_third)
     with pytest.raises(InputError, match="refuses the devices of stage 2: INVALID_ARGUMENT"):
-        compiler._check_each_stage(np.reshape(jax.devices(), (4, 1, 2, 1, 1)), Topology(TPU), {})
+        compiler._check_each_stage(np.reshape(jax.devices(), (4, 1, 2, 1, 1, 1)), Topology(TPU), {})
     assert seen == [[0, 1], [2, 3], [4, 5]]
