@@ -45,7 +45,7 @@ def room_for_1f1b(layout: Layout, microbatches: int) -> int:
 
 def interleaved(layout: Layout, microbatches: int, work: Sequence[Work], room: int) -> Schedule:
     """The fastest order found for these costs, with at most `room` forwards live on a stage."""
-    found = [_Play(layout, microbatches, work, room, (F, B), t).schedule() for t in _TACTICS]
+    found = [_Play(layout, microbatches, work, room, range(0), t).schedule() for t in _TACTICS]
     if room >= room_for_1f1b(layout, microbatches):
         found.insert(0, one_forward_one_backward(layout, microbatches))
     return min(found, key=lambda schedule: simulate(schedule, work).duration)
@@ -53,11 +53,11 @@ def interleaved(layout: Layout, microbatches: int, work: Sequence[Work], room: i
 
 def zero_bubble(layout: Layout, microbatches: int, work: Sequence[Work], room: int) -> Schedule:
     """As `interleaved`, but each W is put off until its stage would idle or needs the room."""
-    found = [_Play(layout, microbatches, work, room, (F, B, W), t).schedule() for t in _TACTICS]
-    first, *rest = min(found, key=lambda schedule: simulate(schedule, work).duration)
-    if not splits_first_chunk(len(layout.chunks), layout.num_stages, layout.policy_on(0)):
-        first = [action for action in first if action.kind is not W]
-    return [first, *rest]
+    chunks = len(layout.chunks)
+    first = 0 if splits_first_chunk(chunks, layout.num_stages, layout.policy_on(0)) else 1
+    plays = (_Play(layout, microbatches, work, room, range(first, chunks), t) for t in _TACTICS)
+    found = [play.schedule() for play in plays]
+    return min(found, key=lambda schedule: simulate(schedule, work).duration)
 
 
 def splits_first_chunk(chunks: int, stages: int, policy: Policy) -> bool:
@@ -143,14 +143,18 @@ class _Play:
     microbatches: int
     work: Sequence[Work]
     room: int
-    kinds: tuple[Kind, ...]
+    split: range  # The chunks that have a W.
     tactic: _Tactic
 
     def __post_init__(self) -> None:
         stages, groups = range(self.layout.num_stages), _groups(self.layout, self.microbatches)
         self.chunks_on = [self.layout.chunks_on(stage) for stage in stages]
+        self.candidates = [
+            [(kind, c) for kind in Kind for c in chunks if kind is not W or c in self.split]
+            for chunks in self.chunks_on
+        ]
         self.group_of = [number for number, group in enumerate(groups) for _ in group]
-        self.started = {kind: [0] * len(self.work) for kind in self.kinds}  # Counts, by chunk.
+        self.started = {kind: [0] * len(self.work) for kind in Kind}  # Counts, by chunk.
         self.end_of: dict[Action | None, float] = {None: 0}
         self.previous = [B for _ in stages]  # Each stage's latest F or B.
 
@@ -165,14 +169,14 @@ class _Play:
                 actions[stage].append(action)
                 self.started[kind][chunk] += 1
                 self.previous[stage] = self.previous[stage] if kind is W else kind
-                end = now + self.work[chunk].of(kind, is_split=W in self.kinds)
+                end = now + self.work[chunk].of(kind, is_split=chunk in self.split)
                 free_at[stage] = self.end_of[action] = end
                 for neighbour in self.layout.chunks[max(0, chunk - 1) : chunk + 2]:
                     heapq.heappush(wake_ups, (end, neighbour.stage))
         return actions
 
     def _ready(self, stage: int, now: float) -> Iterator[Action]:
-        for kind, chunk in itertools.product(self.kinds, self.chunks_on[stage]):
+        for kind, chunk in self.candidates[stage]:
             action = Action(kind, chunk, self.started[kind][chunk])
             source_ends = self.end_of.get(action.source(len(self.work)), math.inf)
             if source_ends <= now and (kind is not F or self._may_start(action, stage)):
@@ -180,8 +184,8 @@ class _Play:
 
     def _may_start(self, forward: Action, stage: int) -> bool:
         """Each chunk keeps room for one, so the oldest microbatch can always go on: no deadlock."""
-        forwards, finished = self.started[F], self.started[self.kinds[-1]]
-        live = {chunk: forwards[chunk] - finished[chunk] for chunk in self.chunks_on[stage]}
+        finished = lambda chunk: self.started[W if chunk in self.split else B][chunk]
+        live = {chunk: self.started[F][chunk] - finished(chunk) for chunk in self.chunks_on[stage]}
         has_room = not live[forward.chunk] or sum(max(1, n) for n in live.values()) < self.room
         in_pipeline = forward.microbatch - self.started[B][0]
         is_admitted = in_pipeline < self.tactic.admitted * self.layout.num_stages
