@@ -43,6 +43,7 @@ class Figures(NamedTuple):
 class Footprint(NamedTuple):
     """A unit's bytes on one device. Each triple is for F, B and W."""
 
+    layers: Any = 0  # How many.
     weights: Any = 0
     working_weights: Any = 0
     gradients: Any = 0
@@ -188,6 +189,7 @@ class Rehearsed:
             copies = [w for name, w in trees.by_name(unit.working).items() if name not in own]
         gradients = size(programs.per_replica(unit.gradients))
         return Footprint(
+            layers=sizes.for_each_layer(len(unit.layers)),
             weights=size(stored),
             working_weights=size(copies),
             gradients=gradients,

@@ -44,6 +44,10 @@ def fixed(count: float) -> Bytes:
     return np.array([count, 0.0, 0, 0])
 
 
+def for_each_layer(count: float) -> Bytes:
+    return np.array([0.0, 0, count, 0])
+
+
 def scaled(sizes: Bytes, rows: float = 1, layers: float = 1) -> float:
     """With the rows and the layers multiplied by these. Of several sizes, the largest."""
     return float(np.max(sizes @ [1, rows, layers, rows * layers]))

@@ -184,7 +184,7 @@ class Sketcher:
             for each in layer.traffic
         )
         sizes = jax.tree.map(lambda size: size @ held, layer._replace(traffic=()))
-        return sizes._replace(traffic=traffic)
+        return sizes._replace(layers=layers, traffic=traffic)
 
     @staticmethod
     def _weight_ways(mesh: Shape) -> int:

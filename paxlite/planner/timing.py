@@ -99,14 +99,17 @@ class Timing:
     def actions(self, for_a_token: Work, tokens: float, chunk: Footprint, calls: int) -> Work:
         """A chunk's seconds, where a device's share of a microbatch is `tokens`.
 
-        FSDP's gathers overlap with the products. Other traffic cannot.
+        FSDP's gathers overlap with the products, but for those of each call's first layer, which
+        a measured layer's time has already. Other traffic cannot overlap.
         """
         machine, weights, seconds = self.machine, chunk.working_weights or chunk.weights, []
+        exposed = 0 if machine.measured else calls / max(calls, chunk.layers)
         for token_seconds, traffic in zip(for_a_token, chunk.traffic, strict=True):
             busy = token_seconds * tokens + machine.waiting_seconds(traffic)
             gathered = traffic.over_data + traffic.over_batch
             fetching = max(weights, gathered) / machine.accelerator.memory_speed
-            longest = max(busy, fetching, machine.fsdp_seconds(traffic))
+            gathering = machine.fsdp_seconds(traffic)
+            longest = max(busy + exposed * gathering, fetching, gathering)
             seconds.append(longest + calls * _DISPATCH_SECONDS)
         # A chunk may be empty, or frozen.
         runs = bool(chunk.weights), bool(for_a_token.backward), bool(for_a_token.weights)
