@@ -110,7 +110,6 @@ def check_axes(experiment: Experiment) -> None:
 
 def _check_sizes(experiment: Experiment, mesh: Shape) -> None:
     _check_expert_axis(experiment, mesh)
-    _check_length(experiment.model.max_seq_len, mesh)
     for part, shape in experiment.model.parts:
         if isinstance(part, SelfAttention):
             heads, kv_heads, _ = part.head_shape(shape[-1])
@@ -122,6 +121,7 @@ def _check_sizes(experiment: Experiment, mesh: Shape) -> None:
         elif isinstance(part, Experts):
             name = "Experts.hidden_dims" if part.hidden_dims else "HIDDEN_DIMS"
             _check_model_axis(mesh, name, part.expert_width)
+    _check_length(experiment.model.max_seq_len, mesh)
 
 
 def _check_expert_axis(experiment: Experiment, mesh: Shape) -> None:

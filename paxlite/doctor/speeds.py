@@ -77,6 +77,7 @@ class Speeds:
             host_bytes=probe.host_bytes(),
             expert_axis=job.executor.meshes[0].shape["expert"],
             context_axis=job.executor.meshes[0].shape["context"],
+            dcn_shape=job.experiment.mesh_shape(len(job.devices)).dcn._asdict(),
             experts_kernel=self._experts_kernel(),
         )
         return _in_words(self.measurements, len(job.executor.meshes), crowding)

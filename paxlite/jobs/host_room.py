@@ -16,7 +16,8 @@ from paxlite.policy import offloads
 
 def check(job: Job) -> None:
     experiment, stages = job.experiment, _stages_on_this_host(job)
-    if not any(offloads(experiment.layout.policy_on(stage)) for stage in stages):
+    policies = map(experiment.layout.policy_on, stages)
+    if not (experiment.optimizer.offload or any(map(offloads, policies))):
         return
     in_all, for_one = psutil.virtual_memory().total, _pinned_for_a_device(job)
     if _at_most(job) <= min(in_all, for_one):  # That spares a small run the time to trace a plan.
@@ -28,7 +29,8 @@ def check(job: Job) -> None:
     room = min(for_one, in_all * max(needs) / max(1, sum(needs)))
     if max(needs) > room:
         fullest = stages[needs.index(max(needs))]
-        raise InputError(tables.too_much_offload(plan, fullest, room), "CHECKPOINT_POLICY")
+        fault = tables.too_much_offload(plan, fullest, room)
+        raise InputError(fault, "CHECKPOINT_POLICY", "OFFLOAD_OPTIMIZER")
 
 
 def _stages_on_this_host(job: Job) -> list[int]:

@@ -119,14 +119,21 @@ class Machine:
         axes = [axis for axis in axes if getattr(self.mesh.total, axis) > 1]
         near = math.prod(getattr(self.mesh.ici, axis) for axis in axes)
         far = math.prod(getattr(self.mesh.dcn, axis) for axis in axes)
-        speeds = self.measured.axis_bytes if self.measured else {}
-        if axes and all(axis in speeds for axis in axes):
-            return near, far, min(speeds[axis] for axis in axes)
+        if self.measured and axes and all(map(self.was_measured, axes)):
+            return near, far, min(self.measured.axis_bytes[axis] for axis in axes)
         return near, far, None
+
+    def was_measured(self, axis: str) -> bool:
+        """Whether `doctor`'s mesh had this axis, over the same kind of link."""
+        return bool(self.measured and axis in self.measured.axis_bytes and self._lay_alike(axis))
+
+    def _lay_alike(self, axis: str) -> bool:
+        then = self.measured.dcn_shape if self.measured else None
+        return then is None or (then.get(axis, 1) > 1) == (getattr(self.mesh.dcn, axis) > 1)
 
     def hop_seconds(self, size: float) -> float:
         """To send `size` bytes to the next stage."""
-        if self.measured and self.measured.stage_bytes:
+        if self.measured and self.measured.stage_bytes and self._lay_alike("stage"):
             return size / self.measured.stage_bytes
         is_far = self.mesh.dcn.stage > 1
         return size / (self.accelerator.network_speed if is_far else self.accelerator.link_speed)

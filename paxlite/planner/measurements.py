@@ -47,6 +47,7 @@ class Measurements:
     expert_axis: float = 1  # Its size. The layer's times include the tokens' exchange over it.
     experts_kernel: str | None = None
     context_axis: float = 1  # And the heads' exchange over this.
+    dcn_shape: Mapping[str, float] | None = None  # The mesh's. An older file does not say.
 
     def write(self, file: str) -> None:
         text = json.dumps({"version": FORMAT_VERSION} | dataclasses.asdict(self), indent=2)
@@ -86,7 +87,7 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         defaults = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
         value = defaults | value  # For a file from before those fields.
         return kind(*(_checked(f.name, f.type, value[f.name]) for f in fields))
-    if kind == Mapping[str, float]:
+    if Mapping[str, float] in (kind, *get_args(kind)) and value is not None:
         return {key: _checked(f"{name}.{key}", float, each) for key, each in value.items()}
     if type(value) in (int, float):
         is_wanted = float in (kind, *get_args(kind)) and value <= sys.float_info.max

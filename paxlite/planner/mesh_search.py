@@ -93,7 +93,11 @@ class MeshSearch:
         return sorted(best.values(), key=lambda sketches: sketches[0].rank)
 
     def _possible(self) -> list[MeshShape]:
-        """Those whose `expert`, `context` and `model` the model has the sizes for."""
+        """Those whose `expert`, `context` and `model` the model has the sizes for.
+
+        What `context` costs is known only for attention, not for another way to mix positions.
+        """
+        blocks = self._experiment.model.distinct_blocks
         experiment, given = self._experiment, self._machine.mesh
         rows = experiment.data.rows_per_step(given.total.size)
         lenient = dataclasses.replace(experiment.mesh, sharding_tolerance=1)
@@ -106,7 +110,8 @@ class MeshSearch:
                 taken[within] = self._divides(MeshShape(within, Shape()), alone)
             cuts_the_batch = rows % (mesh.total.replica * mesh.total.batch_ways) == 0
             compiles = mesh.ici.stage == 1 or self._machine.accelerator.can_divide(mesh.ici.size)
-            return taken[within] and cuts_the_batch and compiles
+            is_costed = mesh.ici.context == 1 or all(b.attention for b in blocks)
+            return taken[within] and cuts_the_batch and compiles and is_costed
 
         every = meshes.every_mesh(given.total.size, given.ici.size, experiment.model.num_layers)
         if found := list(filter(is_possible, every)):

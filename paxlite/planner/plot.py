@@ -18,6 +18,11 @@ _COLOURS = {
 }
 _PARTS = {"state": "#c9c9c9", "activations": "#7a5fb5", "for W": "#3f9b57", "scratch": "#e8cf6a"}
 _COPIES = {Direction.OUT: ("to the host", "#00a0a8"), Direction.IN: ("back", "#b0357f")}
+_LEGEND = (
+    *(kind.name.lower() for kind in Kind),
+    *(label for label, _ in _COPIES.values()),
+    *(*_PARTS, "on the host", "limit"),
+)
 _MOST_STAGES = 32
 
 
@@ -30,8 +35,9 @@ def draw(plan: Plan, path: str) -> None:
             _draw_copies(actions, plan, stage)
             _draw_memory(memory, plan, stage)
         rows[-1].set(xlabel="seconds (an estimate)", xlim=(0, plan.timeline.duration))
-        legends = (zip(*row.get_legend_handles_labels(), strict=True) for row in rows)
-        handles = {label: handle for legend in legends for handle, label in legend}
+        legends = (zip(*row.get_legend_handles_labels(), strict=True) for row in rows[::-1])
+        found = {label: handle for legend in legends for handle, label in legend}
+        handles = {label: found[label] for label in _LEGEND if label in found}
         figure.legend(
             handles.values(),
             handles,

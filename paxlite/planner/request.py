@@ -108,7 +108,8 @@ class Request:
 
     def searched(self, margin: float = 0) -> Plan:
         logger.info("Searching.")
-        return self._fitting(self._settled(Search(self.experiment, self._leaving(margin))), margin)
+        plan = self._settled(Search(self.experiment, self._leaving(margin)))
+        return self._fitting(plan, margin, _other_meshes(plan))
 
     def searched_with_mesh(
         self, margin: float, check_axes: Callable[[Experiment], None]
@@ -125,7 +126,9 @@ class Request:
         best = entries[0]
         assert best.search
         request = self._on(best.mesh)
-        return request._fitting(request._settled(best.search), margin), entries
+        return request._fitting(
+            request._settled(best.search), margin, ["raise NUM_DEVICES"]
+        ), entries
 
     def _on(self, shape: MeshShape) -> "Request":
         return dataclasses.replace(self, experiment=self.experiment.on(shape))
@@ -166,13 +169,14 @@ class Request:
             search.allow(machine.device_memory - max(a.peak - b.peak for a, b in pairs))
         return plan
 
-    def _fitting(self, plan: Plan, margin: float) -> Plan:
+    def _fitting(self, plan: Plan, margin: float, ways: list[str]) -> Plan:
         """`plan` with the devices' whole memory, if it fits in what the search was allowed."""
         if not plan.excess:
             return dataclasses.replace(plan, machine=self.machine)
         logger.info("%s", tables.as_text(plan, self.source).rpartition("\n")[0])
+        advice = _advice(plan, margin * self.machine.device_memory, ways)
         with_margin = f" with --margin={margin:g} of a device left free" if margin else ""
-        raise InputError(f"nothing fits{with_margin}. The nearest is above: {_advice(plan)}")
+        raise InputError(f"nothing fits{with_margin}. The nearest is above: {advice}")
 
 
 def planned(
@@ -187,18 +191,26 @@ def planned(
     return _PLANS[type(experiment.layout)].of(experiment, machine, step)
 
 
-def _advice(plan: Plan) -> str:
+def _other_meshes(plan: Plan) -> list[str]:
+    ways = ["add stages, or devices on another axis (--search_mesh chooses)"]
+    return ways + ["move devices from the expert axis to data"] * (
+        plan.machine.mesh.total.expert > 1
+    )
+
+
+def _advice(plan: Plan, left_free: float, first_ways: list[str]) -> str:
     over = lambda stage: plan.machine.excess(plan.memory[stage].peak, plan.memory[stage].host)
     stage = max(plan.stages, key=over)
-    memory, ways = plan.memory[stage], ["add stages, or devices on the data or the model axis"]
-    if plan.machine.mesh.total.expert > 1 and memory.activations + memory.scratch > over(stage):
-        ways.append("move devices from the expert axis to data")
+    memory, ways = (
+        plan.memory[stage],
+        ["lower --margin"] * bool(left_free > over(stage)) + first_ways,
+    )
     if memory.optimizer > over(stage) and plan.machine.accelerator.platform != "cpu":
         ways.append("set OFFLOAD_OPTIMIZER")
     if plan.experiment.pipelining.gather_weights_once:
         ways.append("turn GATHER_WEIGHTS_ONCE off")
     if memory.activations + memory.scratch > over(stage):
-        ways.append("shorten MAX_SEQ_LEN, or cut the rows with a context axis")
+        ways.append("shorten MAX_SEQ_LEN")
     return (
         f"stage {stage} is over by {tables.size(over(stage))}. To make room, {'; or '.join(ways)}."
     )

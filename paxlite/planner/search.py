@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from paxlite.errors import InputError
@@ -111,7 +111,8 @@ class Search:
             seconds = _rounded(plan.seconds)
         except InputError:  # The schedule cannot keep to MAX_LIVE_MICROBATCHES.
             return math.inf, math.inf
-        return plan.excess, seconds, plan.bytes_to_host, sum(map(self.policies.index, choice[3]))
+        excess = _overall(self.machine.excess(memory.peak, memory.host) for memory in plan.memory)
+        return excess, seconds, plan.bytes_to_host, sum(map(self.policies.index, choice[3]))
 
     def _plan(self, choice: Choice) -> Plan:
         self._spent += 3 * choice.microbatches * len(choice.split)
@@ -246,7 +247,7 @@ class _Outlook:
     def bound(self, choice: Choice) -> tuple[float, float]:
         """The best that its rank can start with."""
         loads = [self.load(s, choice.split, policy) for s, policy in enumerate(choice.policies)]
-        return sum(load[0] for load in loads), max(load[1] for load in loads)
+        return _overall(load[0] for load in loads), max(load[1] for load in loads)
 
     def _contents(self, stage: int, split: Split) -> tuple[Contents, ...]:
         return tuple(self._search.contents(split, chunk) for chunk in self._chunks_on[stage])
@@ -285,6 +286,11 @@ class _Outlook:
         return [
             self._search.pieces_of(choice, chunk, stage, contents) for chunk, contents in placed
         ]
+
+
+def _overall(excesses: Iterable[float]) -> float:
+    """It falls with any stage's bytes too many, and most with those of the fullest."""
+    return math.hypot(*excesses)
 
 
 def _rounded(seconds: float) -> float:

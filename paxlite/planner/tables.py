@@ -76,16 +76,22 @@ def _verdict(plan: Plan) -> str:
 
 def too_much_offload(plan: Plan, stage: int, room: float) -> str:
     """What to say of a stage whose host has only `room` for each of its devices."""
-    ways = ["recompute there in its place (`paxlite plan --search` chooses)"]
-    ways.append("raise NUM_MICROBATCHES, so that each is smaller")
-    if plan.total_on(stage).host_optimizer:
-        ways.append("turn OFFLOAD_OPTIMIZER off")
+    needed, state, ways = plan.memory[stage].host, plan.total_on(stage).host_optimizer, []
+    if needed > state:
+        ways.append(
+            f"give it a policy that keeps less than {plan.layout.policy_on(stage)} "
+            "(`paxlite plan --search` chooses)"
+        )
+    if state:
+        ways.append(f"turn OFFLOAD_OPTIMIZER off, which takes {size(state)}")
     if plan.machine.accelerator.platform == "gpu":
-        ways.append(f"if the host has more, raise {accelerators.PINNED_LIMIT}")
+        ways.append(
+            f"if the host has more, raise {accelerators.PINNED_LIMIT} for the run, and give "
+            "`plan` as much in --host_memory"
+        )
     return (
-        f"under {plan.layout.policy_on(stage)}, each device of stage {stage} offloads "
-        f"{size(plan.memory[stage].host)}, but the host has {size(room)} for it. To make room, "
-        f"{'; or '.join(ways)}."
+        f"each device of stage {stage} offloads {size(needed)}, but the host has {size(room)} for "
+        f"it. To make room, {'; or '.join(ways)}."
     )
 
 
@@ -178,4 +184,5 @@ def _why_it_lost(entry: Entry, winner: Entry) -> str:
         return "-"
     more = {name: getattr(entry.losses, name) - getattr(winner.losses, name) for name in _LOSSES}
     most = max(more, key=more.__getitem__)
-    return f"{more[most]:.2g} s more {_LOSSES[most]}"
+    is_level = more[most] < 1e-3 * winner.seconds
+    return "no faster" if is_level else f"{more[most]:.2g} s more {_LOSSES[most]}"

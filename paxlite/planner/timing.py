@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from paxlite.hardware.sharding import FSDP_AXES
 from paxlite.layers.language_model import LanguageModel
 from paxlite.planner.footprints import Footprint
 from paxlite.planner.machine import Machine
@@ -18,7 +19,7 @@ from paxlite.stages.layout import Layout
 from paxlite.stages.trainee import Contents, Trainee
 
 # The share of its peak at which a device is taken to compute. For a GPU and a TPU it is the best
-# MFU that Megatron and MaxText publish for a dense model, so no plan promises more than that.
+# MFU that Megatron and MaxText publish for a dense model, so a plan promises more only in eight bits.
 _EFFICIENCY = {"gpu": 0.48, "tpu": 0.65, "neuron": 0.35, "cpu": 0.7}
 # A kernel's speed on an accelerator, over that of the products. These are guesses. cuDNN has a mask
 # to read, and the blockwise kernel launches a dozen small kernels for each tile.
@@ -103,7 +104,8 @@ class Timing:
         a measured layer's time has already. Other traffic cannot overlap.
         """
         machine, weights, seconds = self.machine, chunk.working_weights or chunk.weights, []
-        exposed = 0 if machine.measured else calls / max(calls, chunk.layers)
+        is_measured = any(map(machine.was_measured, FSDP_AXES))
+        exposed = 0 if is_measured else calls / max(calls, chunk.layers)
         for token_seconds, traffic in zip(for_a_token, chunk.traffic, strict=True):
             busy = token_seconds * tokens + machine.waiting_seconds(traffic)
             gathered = traffic.over_data + traffic.over_batch
@@ -117,10 +119,11 @@ class Timing:
 
     def update(self, stage: Footprint) -> float:
         machine, state = self.machine, stage.weights + stage.gradients + stage.optimizer
-        if machine.measured:  # Its figure covers the sum over the replicas, and any offload.
-            return (state + stage.host_optimizer) / machine.measured.update_bytes
-        offload = stage.host_optimizer / machine.accelerator.host_speed
         summing = machine.gather_seconds(stage.gradients, "replica")
+        if machine.measured:  # Its figure covers any offload, and the sum over its own replicas.
+            unmeasured = 0 if machine.was_measured("replica") else 2 * summing
+            return (state + stage.host_optimizer) / machine.measured.update_bytes + unmeasured
+        offload = stage.host_optimizer / machine.accelerator.host_speed
         return 2 * (state / machine.accelerator.memory_speed + offload + summing)
 
     def layers(self, contents: Contents, policy: Policy) -> Work:

@@ -42,8 +42,16 @@ TWO_STAGES |= {"BATCH_SIZE": 32, "PIPELINE_SCHEDULE": "gpipe"}
         (TWO_STAGES, {}, 2 + 4 * (1 + 3) + 2 + 4 * 4),
         (TWO_STAGES, {"devices_at_once": 1}, 4 * (3 * 3 + 3)),
         (TWO_STAGES, {"stage_bytes": TOKENS * 16 * 4}, 36 + 2),
+        (TWO_STAGES, {"stage_bytes": TOKENS * 16 * 4, "dcn_shape": {"stage": 2}}, 36),
     ],
-    ids=["as measured", "larger", "stages overlap", "stages share a core", "a slow link"],
+    ids=[
+        "as measured",
+        "larger",
+        "stages overlap",
+        "stages share a core",
+        "a slow link",
+        "another",
+    ],
 )
 def test_the_time_follows_the_measurements(paxlite, macros, changes, seconds):
     dataclasses.replace(MACHINE, **changes).write("machine.json")
