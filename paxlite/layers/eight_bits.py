@@ -62,7 +62,8 @@ def tensordot(
     """`jnp.tensordot`, as `dtype`. `b` has one axis beside the summed ones."""
     is_native = target_has(kind)
     left, right = rounded(a, axes[0], kind, is_native), rounded(b, axes[1], kind, is_native)
-    wide = sums_dtype(left.values.dtype) if is_native else np.dtype(np.float32)
+    # Devices add their sums up before they are scaled. Those of int8 must have 32 bits for that.
+    wide = {"float8": dtype, "int8": np.int32}[kind] if is_native else np.float32
     sums = jnp.tensordot(left.values, right.values, axes, preferred_element_type=wide)
     return (sums * left.scale[..., None] * right.scale).astype(dtype)
 

@@ -19,7 +19,7 @@ from paxlite.stages.layout import Layout
 from paxlite.stages.trainee import Contents, Trainee
 
 # The share of its peak at which a device is taken to compute. For a GPU and a TPU it is the best
-# MFU that Megatron and MaxText publish for a dense model, so a plan promises more only in eight bits.
+# MFU that Megatron and MaxText publish for a dense model, and only eight bits can beat it.
 _EFFICIENCY = {"gpu": 0.48, "tpu": 0.65, "neuron": 0.35, "cpu": 0.7}
 # A kernel's speed on an accelerator, over that of the products. These are guesses. cuDNN has a mask
 # to read, and the blockwise kernel launches a dozen small kernels for each tile.
