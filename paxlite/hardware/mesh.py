@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -69,7 +70,7 @@ class MeshShape:
     ici: Shape
     dcn: Shape
 
-    @property
+    @functools.cached_property
     def total(self) -> Shape:
         return Shape(*(i * d for i, d in zip(self.ici, self.dcn, strict=True)))
 

@@ -89,8 +89,10 @@ def sown_arrays(values: Sown) -> list[tuple[str, jax.Array]]:
 def sums_of(values: Sown, batch: Batch) -> Sums:
     """What some layers have kept, summed over them and over the positions that are not padding."""
     sums: Sums = {}
+    # Else the backward pass would keep a mask, and zeros that no device shares, for every layer.
+    total = jax.checkpoint(lambda array, ids: jnp.where(ids > 0, array, 0).sum(), prevent_cse=False)
     for name, by_layer_BT in sown_arrays(values):
-        sums[name] = sums.get(name, 0) + jnp.where(batch.segment_ids > 0, by_layer_BT, 0).sum()
+        sums[name] = sums.get(name, 0) + total(by_layer_BT, batch.segment_ids)
     return sums
 
 

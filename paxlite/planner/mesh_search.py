@@ -11,6 +11,7 @@ from paxlite.experiment import Experiment
 from paxlite.hardware.mesh import MeshShape, Shape
 from paxlite.planner import meshes
 from paxlite.planner.machine import Machine
+from paxlite.planner.plan import Plan
 from paxlite.planner.search import Search, suitable_policies
 from paxlite.planner.sketch import Sketch, Sketcher
 from paxlite.planner.timing import Losses
@@ -41,6 +42,17 @@ class Entry(NamedTuple):
     losses: Losses
     search: Search | None = None  # None: it was only sketched.
 
+    @classmethod
+    def of(cls, plan: Plan, search: Search) -> "Entry":
+        machine, settings = plan.machine, plan.experiment.pipelining
+        excess = max(machine.excess(memory.peak, memory.host) for memory in plan.memory)
+        pipeline = str(settings.schedule), settings.num_microbatches
+        return cls(machine.mesh, *pipeline, excess, plan.seconds, plan.losses, search)
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.excess, self.seconds
+
 
 class MeshSearch:
     """For the machine's devices, of which as many lie together as its `mesh.ici` has.
@@ -56,15 +68,22 @@ class MeshSearch:
         self._policies: tuple[Policy, ...] = tuple(p for p in suitable if p not in _LEFT_OUT)
         self._refusal: InputError | None = None
 
-    def entries(self) -> list[Entry]:
-        """The finalists, the best first, and then the runners-up."""
-        sketched = self._sketched()
-        finalists = [self._searched(sketches) for sketches in sketched[:_FINALISTS]]
+    def run(self, in_full: Callable[[Search], Plan]) -> tuple[Plan, list[Entry]]:
+        """The winner's plan; and the finalists, with it first, and then the runners-up.
+
+        `in_full` plans a search's choice from a trace of its own, which may show it to be worse.
+        """
+        sketched, plans = self._sketched(), dict[Search, Plan]()
+        searches = map(self._search, sketched[:_FINALISTS])
+        entries = {search: Entry.of(search.plan(search.best()), search) for search in searches}
+        while (best := min(entries, key=lambda search: entries[search].rank)) not in plans:
+            plans[best] = in_full(best)
+            entries[best] = Entry.of(plans[best], best)
         others = [
             Entry(s.mesh, s.schedule, s.microbatches, s.excess, s.seconds, s.losses)
             for s, *_ in sketched[_FINALISTS:_SHOWN]
         ]
-        return sorted(finalists, key=lambda entry: (entry.excess, entry.seconds)) + others
+        return plans[best], sorted(entries.values(), key=lambda entry: entry.rank) + others
 
     def _sketched(self) -> list[list[Sketch]]:
         """Each mesh's, by the best. Of meshes that differ only in `data` and `replica`, one."""
@@ -76,13 +95,13 @@ class MeshSearch:
             }
         )
         sketcher = Sketcher(self._experiment, self._machine, traced_on, self._policies)
-        hopes = [(s.seconds - s.losses.idle, s.mesh) for s in map(sketcher.fastest, possible) if s]
+        hopes = [(sketcher.hope(mesh), mesh) for mesh in possible]
         logger.info("Sketching %d meshes.", len(hopes))
         best: dict[Shape, list[Sketch]] = {}
         for hope, mesh in sorted(hopes, key=lambda pair: pair[0]):
             family = mesh.total._replace(replica=1, data=1)
             ranks = sorted(sketches[0].rank for sketches in best.values())
-            if ranks[_SHOWN - 1 :] and ranks[_SHOWN - 1] <= (0, hope):
+            if len(ranks) >= _SHOWN and ranks[_FINALISTS - 1] <= (0, hope):
                 break
             to_beat = best[family][0].rank if family in best else (math.inf, 0)
             if (0, hope) < to_beat and (own := sketcher.every(mesh))[0].rank < to_beat:
@@ -131,12 +150,9 @@ class MeshSearch:
             return False
         return True
 
-    def _searched(self, sketches: list[Sketch]) -> Entry:
+    def _search(self, sketches: list[Sketch]) -> Search:
         mesh = sketches[0].mesh
         logger.info("Searching the mesh %s.", mesh.total)
         machine = dataclasses.replace(self._machine, mesh=mesh)
         starts = list(dict.fromkeys((s.schedule, s.microbatches) for s in sketches))[:_STARTS]
-        search = Search(self._experiment.on(mesh), machine, self._policies, starts, _BUDGET)
-        plan = search.plan(choice := search.best())
-        excess = max(machine.excess(memory.peak, memory.host) for memory in plan.memory)
-        return Entry(mesh, *choice[:2], excess, plan.seconds, plan.losses, search)
+        return Search(self._experiment.on(mesh), machine, self._policies, starts, _BUDGET)

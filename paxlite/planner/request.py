@@ -122,13 +122,9 @@ class Request:
                 "OFFLOAD_OPTIMIZER",
             )
         pooled = self._on(self._all_devices())
-        entries = MeshSearch(pooled.experiment, pooled._leaving(margin), check_axes).entries()
-        best = entries[0]
-        assert best.search
-        request = self._on(best.mesh)
-        return request._fitting(
-            request._settled(best.search), margin, ["raise NUM_DEVICES"]
-        ), entries
+        search = MeshSearch(pooled.experiment, pooled._leaving(margin), check_axes)
+        plan, entries = search.run(lambda own: self._on(own.machine.mesh)._settled(own))
+        return self._on(plan.machine.mesh)._fitting(plan, margin, ["raise NUM_DEVICES"]), entries
 
     def _on(self, shape: MeshShape) -> "Request":
         return dataclasses.replace(self, experiment=self.experiment.on(shape))

@@ -6,6 +6,7 @@ place of the simulator. What it finds promising is then searched and planned in 
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -34,7 +35,10 @@ class _Formula(NamedTuple):
     held: float
 
 
-_FORMULAS = {
+# In a step. Longer ones would take most of the search's time to order and to simulate, and with so
+# many microbatches, more of them or a better order than 1F1B's gains little.
+_MOST_FORWARDS, _MOST_UNDER_1F1B = 5000, 25_000
+_FORMULAS: dict[Any, _Formula] = {
     "1f1b": _Formula(1, 1),
     "interleaved": _Formula(1 / 2, 1),
     "zero_bubble": _Formula(1 / 3, 1),
@@ -73,29 +77,34 @@ class Sketcher:
         self._contents = self._trainee.contents(range(self._trainee.num_layers))
         small = dataclasses.replace(machine, mesh=MeshShape(traced_on, Shape()))
         self._probes = Probes(experiment, small, rows=traced_on.batch_ways)
-        self._mean_layer = functools.cache(self._mean_layer_of)
         self._fullest = functools.cache(self._fullest_of)
 
-    def fastest(self, mesh: MeshShape) -> Sketch | None:
-        """With memory left out of account. None if the batch cannot be cut for this mesh."""
-        found = self._sketches(mesh, [CheckpointPolicy.SAVE_EVERYTHING], [False])
-        return min(found, key=lambda sketch: sketch.seconds - sketch.losses.idle, default=None)
+    def hope(self, mesh: MeshShape) -> float:
+        """Seconds that no sketch on this mesh is under. It leaves memory out of account."""
+        by_count = self._by_count(self._timing(mesh), CheckpointPolicy.SAVE_EVERYTHING, False)
+        least_bubble = _FORMULAS["zbv"].bubble
+        spared = lambda s: s.losses.idle * (1 - least_bubble / _FORMULAS[s.schedule].bubble)
+        return min(sketch.seconds - spared(sketch) for own in by_count for sketch in own)
 
     def every(self, mesh: MeshShape) -> list[Sketch]:
-        """The best first."""
-        splitting = [False, True] if mesh.total.stage > 1 else [False]
-        found = self._sketches(mesh, self._policies, splitting)
+        """The best first. No microbatch is tried that is larger than one that does not fit."""
+        timing, found = self._timing(mesh), []
+        for policy, has_w in itertools.product(self._policies, {False, mesh.total.stage > 1}):
+            for sketches in self._by_count(timing, policy, has_w):
+                found += sketches
+                if sketches and all(sketch.excess for sketch in sketches):
+                    break
         return sorted(found, key=lambda sketch: sketch.rank)
 
-    def _sketches(self, mesh: MeshShape, policies: Any, splitting: list[bool]) -> Iterator[Sketch]:
-        total = mesh.total
-        rows, odd = divmod(self._rows, total.replica * total.batch_ways)
-        timing = Timing(self._trainee, dataclasses.replace(self._machine, mesh=mesh))
-        counts = [] if odd else [count for count in divisors(rows) if count <= 4096]
-        for policy in policies:
-            for has_w in splitting:
-                for count in counts:
-                    yield from self._of_each_schedule(timing, policy, has_w, count, rows // count)
+    def _timing(self, mesh: MeshShape) -> Timing:
+        return Timing(self._trainee, dataclasses.replace(self._machine, mesh=mesh))
+
+    def _by_count(self, timing: Timing, policy: Policy, has_w: bool) -> Iterator[list[Sketch]]:
+        """From the most microbatches to the fewest."""
+        mesh = timing.machine.mesh.total
+        rows = self._rows // (mesh.replica * mesh.batch_ways)
+        for count in (count for count in reversed(divisors(rows)) if count <= 4096):
+            yield list(self._of_each_schedule(timing, policy, has_w, count, rows // count))
 
     def _of_each_schedule(
         self, timing: Timing, policy: Policy, has_w: bool, count: int, rows: int
@@ -104,7 +113,7 @@ class Sketcher:
         machine, model = timing.machine, self._trainee.model
         mesh, stages = machine.mesh.total, machine.mesh.total.stage
         layers, share = self._fullest(stages)
-        own = self._on(mesh, self._mean_layer(policy, has_w), rows, layers)
+        own = self._stage(mesh, policy, has_w, rows, layers)
         tokens = rows * model.max_seq_len / (mesh.context * mesh.model)  # A device's share.
         whole_model = timing.with_head(timing.layers(self._contents, policy))
         pieces = piece_sizes(layers, policy)
@@ -124,7 +133,7 @@ class Sketcher:
         arithmetic, needed = (sum(w) * tokens * count / stages for w in (whole_model, saving_all))
         exchanges = sum(map(machine.waiting_seconds, own.traffic)) * evenly
         for schedule, formula in _FORMULAS.items():
-            if SCHEDULES[schedule] != has_w or count < least_microbatches(schedule, stages):
+            if SCHEDULES[schedule] != has_w or not _is_tried(Pipelining(stages, count, schedule)):
                 continue
             idle = (stages - 1) * turn * formula.bubble
             idle = max(idle, least_idle - (count - 1) * turn * (1 - formula.bubble))
@@ -153,15 +162,17 @@ class Sketcher:
         slowest = max(max(split) * layer, split[-1] * layer + trainee.head_flops)
         return max(split), slowest / (trainee.num_layers * layer + trainee.head_flops)
 
-    def _mean_layer_of(self, policy: Policy, has_w: bool) -> Footprint:
-        """In `sizes.Bytes`, each at its largest for one row of one layer."""
-        kinds, counts = zip(*self._contents, strict=True)
-        each = (self._probes.layer(kind, has_w, self._policies)[policy] for kind in kinds)
-        at_its_largest = lambda size: (rows := np.atleast_2d(size))[rows.sum(axis=1).argmax()]
-        mean = lambda *sizes: np.average([*map(at_its_largest, sizes)], axis=0, weights=counts)
-        return jax.tree.map(mean, *each)
+    def _stage(self, mesh: Shape, policy: Policy, has_w: bool, rows: int, layers: int) -> Footprint:
+        """One with its share of each kind of layer."""
+        share, each = layers / self._trainee.num_layers, []
+        for kind, count in self._contents:
+            traced = self._probes.layer(kind, has_w, self._policies)[policy]
+            each.append(
+                self._on(mesh, traced, rows, count * share, len(piece_sizes(layers, policy)))
+            )
+        return Footprint.total(each)
 
-    def _on(self, mesh: Shape, layer: Footprint, rows: int, layers: int) -> Footprint:
+    def _on(self, mesh: Shape, layer: Footprint, rows: int, layers: float, calls: int) -> Footprint:
         """From the mesh that was traced to another, and in numbers."""
         traced = self._traced_on
         width = traced.model / mesh.model
@@ -183,12 +194,20 @@ class Sketcher:
             Traffic(*(size.sum() * layers * times for size, times in zip(each, moved, strict=True)))
             for each in layer.traffic
         )
-        sizes = jax.tree.map(lambda size: size @ held, layer._replace(traffic=()))
-        return sizes._replace(layers=layers, traffic=traffic)
+        in_a_call = held / [1, 1, calls, calls]
+        scratch = tuple((size @ in_a_call).max() for size in layer.scratch)
+        sizes = jax.tree.map(lambda size: size @ held, layer._replace(traffic=(), scratch=()))
+        return sizes._replace(layers=layers, scratch=scratch, traffic=traffic)
 
     @staticmethod
     def _weight_ways(mesh: Shape) -> int:
         return mesh.fsdp_ways * mesh.model
+
+
+def _is_tried(settings: Pipelining) -> bool:
+    stages, count = settings.num_stages, settings.num_microbatches
+    most = _MOST_UNDER_1F1B if settings.schedule == "1f1b" else _MOST_FORWARDS
+    return least_microbatches(settings.schedule, stages) <= count <= most / len(settings.route)
 
 
 def _state(own: Footprint) -> float:

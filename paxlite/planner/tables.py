@@ -182,6 +182,8 @@ def _why_it_lost(entry: Entry, winner: Entry) -> str:
         return f"over by {size(entry.excess)}"
     if entry is winner:
         return "-"
+    if entry.seconds < winner.seconds:
+        return "not among the best sketches, so not searched"
     more = {name: getattr(entry.losses, name) - getattr(winner.losses, name) for name in _LOSSES}
     most = max(more, key=more.__getitem__)
     is_level = more[most] < 1e-3 * winner.seconds
