@@ -51,6 +51,12 @@ GPU_CONFIGS = [
     (("mixtral_8x7b.gin", "gpu-h100-256", "h100:8"),),
     (("qwen3_30b_a3b.gin", "gpu-h100-256", "h100:8"),),
     (("deepseek_v3.gin", "gpu-h100-256", "h100:8"),),
+    (("llama2_70b.gin", "gpu-h100-256-searched", "h100:8"),),
+    (("gemma3_27b.gin", "gpu-h100-128-searched", "h100:8"),),
+    (("gpt3_175b.gin", "gpu-h100-512-searched", "h100:8"),),
+    (("mixtral_8x7b.gin", "gpu-h100-256-searched", "h100:8"),),
+    (("qwen3_30b_a3b.gin", "gpu-h100-256-searched", "h100:8"),),
+    (("deepseek_v3.gin", "gpu-h100-256-searched", "h100:8"),),
 ]
 
 
@@ -71,8 +77,9 @@ def accuracy(configs: list[Any] = CONFIGS) -> None:
     for where, *bindings in configs:
         exact, rough = (request(where, *bindings, compiled=c).plan() for c in (True, False))
         errors = [r.peak / e.peak - 1 for r, e in zip(rough.memory, exact.memory, strict=True)]
+        name = ", ".join([where[0], where[1] or where[2], *bindings[-1:]])
         print(
-            f"| {', '.join([where[0], where[2], *bindings[-1:]])} | {tables.size(peak(exact))} "
+            f"| {name} | {tables.size(peak(exact))} "
             f"| {peak(rough) / peak(exact) - 1:+.1%} | {max(errors, key=abs):+.1%} |",
             flush=True,
         )

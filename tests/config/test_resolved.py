@@ -19,7 +19,7 @@ GOLDEN = Path(__file__).parent / "golden"
 SELECTORS = {
     "gpt3_175b.gin": ["tpu-v5e-256-4", "tpu-v5p-1024", "gpu-h100-512"],
     "llama2_7b.gin": ["tpu-v5e-256", "tpu-v5p-256", "gpu-h100-64"],
-    "llama3_8b.gin": ["tpu-v5e-256", "tpu-v5p-256", "gpu-h100-64"],
+    "llama3_8b.gin": ["tpu-v5e-256", "tpu-v5p-256", "gpu-h100-64", "gpu-h100-64-128k"],
     "qwen3_8b.gin": ["tpu-v5e-256", "tpu-v5p-256", "gpu-h100-64"],
     "gemma3_27b.gin": ["tpu-v5e-256", "tpu-v5p-512", "gpu-h100-128"],
     "llama2_70b.gin": ["tpu-v5e-256", "tpu-v5e-64-4", "tpu-v5p-1024", "gpu-h100-256"],
@@ -30,9 +30,21 @@ WITH_EXPERTS = {
     "qwen3_30b_a3b.gin": ["tpu-v5p-256", "gpu-h100-256"],
     "deepseek_v3.gin": ["tpu-v5p-1024", "gpu-h100-256"],
 }
+SEARCHED = {
+    "gpt3_175b.gin": ["tpu-v5e-256-4", "tpu-v5p-1024", "gpu-h100-512"],
+    "llama2_7b.gin": ["tpu-v5e-256"],
+    "llama3_8b.gin": ["tpu-v5e-256"],
+    "qwen3_8b.gin": ["tpu-v5e-256"],
+    "gemma3_27b.gin": ["tpu-v5e-256", "gpu-h100-128"],
+    "llama2_70b.gin": ["tpu-v5e-256", "tpu-v5e-64-4", "gpu-h100-256"],
+    "mixtral_8x7b.gin": ["gpu-h100-256"],
+    "qwen3_30b_a3b.gin": ["gpu-h100-256"],
+    "deepseek_v3.gin": ["tpu-v5p-1024", "gpu-h100-256"],
+}
 CASES = [(path.name, "") for path in sorted(SHIPPED.glob("*.gin"))]
 CASES += [(name, s) for name, selectors in SELECTORS.items() for s in selectors + TRAINIUM]
 CASES += [(name, s) for name, selectors in WITH_EXPERTS.items() for s in selectors]
+CASES += [(name, f"{s}-searched") for name, selectors in SEARCHED.items() for s in selectors]
 
 
 @pytest.mark.parametrize(("name", "selector"), CASES)
