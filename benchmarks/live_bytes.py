@@ -4,10 +4,11 @@
 
 It runs `paxlite` with this file as `--gin_import`, which counts `jax.live_arrays` as each program
 ends, while its arguments are still there. A program's own scratch cannot be seen from outside, so
-it is taken off the plan's peak.
+the plan is made without it.
 """
 
 import collections
+import dataclasses
 import json
 import os
 import subprocess
@@ -17,7 +18,8 @@ from pathlib import Path
 
 import jax
 
-from paxlite import CheckpointPolicy
+from paxlite import CheckpointPolicy, config
+from paxlite.planner.request import Request
 from paxlite.stages.runtime import Program, Runtime
 
 SCHEDULES = ["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv", "v_half", "spmd"]
@@ -44,20 +46,21 @@ def watch(file: Path) -> None:
     Runtime.call = counting
 
 
-def compare(schedule: str, policies: list[str]) -> list[tuple[float, float]]:
-    """Each stage's live bytes, and its planned ones."""
-    macros = MACROS | {"PIPELINE_SCHEDULE": schedule, "CHECKPOINT_POLICY": policies}
-    flags = ["--gin_file=tiny.gin", *(f"--gin.{name}={value}" for name, value in macros.items())]
-    paxlite = Path(sys.executable).with_name("paxlite")
-    run = lambda *words, **named: subprocess.run(words, check=True, capture_output=True, **named)
-    stages = json.loads(run(paxlite, "plan", *flags, "--json").stdout)["stages"]
+def planned(bindings: list[str]) -> list[float]:
+    plan = Request(config.load(["tiny.gin"], bindings).experiment).plan()
+    chunks = [[piece._replace(scratch=(0, 0, 0)) for piece in chunk] for chunk in plan.chunks]
+    return [memory.peak for memory in dataclasses.replace(plan, chunks=chunks).memory]
+
+
+def measured(bindings: list[str]) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "peaks.json")
-        given = f"--gin_import={__file__}", f"--job_log_dir={folder}/run"
-        run(paxlite, *flags, *given, env=os.environ | {"LIVE_BYTES": str(file)})
-        live = json.loads(file.read_text())
-    planned = [stage["peak_bytes"] - stage["scratch_bytes"] for stage in stages]
-    return list(zip(live, planned, strict=True))
+        command = [Path(sys.executable).with_name("paxlite"), "--gin_file=tiny.gin"]
+        command += [f"--gin_import={__file__}", f"--job_log_dir={folder}/run"]
+        command += [f"--gin.{binding}" for binding in bindings]
+        env = os.environ | {"LIVE_BYTES": str(file)}
+        subprocess.run(command, check=True, capture_output=True, env=env)
+        return json.loads(file.read_text())
 
 
 def main() -> None:
@@ -67,8 +70,11 @@ def main() -> None:
     alike = [[name] * 4 for name in ("SAVE_EVERYTHING", "SAVE_NOTHING", "OFFLOAD_DOTS")]
     for schedule in sys.argv[1:] or SCHEDULES:
         for policies in alike if schedule == "spmd" else mixed:
-            for policy, (live, planned) in zip(policies, compare(schedule, policies), strict=True):
-                error = planned / live - 1
+            macros = MACROS | {"PIPELINE_SCHEDULE": schedule, "CHECKPOINT_POLICY": policies}
+            bindings = [f"{name}={value}" for name, value in macros.items()]
+            stages = zip(policies, measured(bindings), planned(bindings), strict=True)
+            for policy, live, expected in stages:
+                error = expected / live - 1
                 print(f"| {schedule} | {policy} | {live / 2**20:.1f} | {error:+.1%} |", flush=True)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import PartitionSpec
 
 BATCH_AXES = ("data", "expert")  # They share out a replica's rows.
@@ -100,12 +101,25 @@ def from_stream(x_BTD: jax.Array) -> jax.Array:
 
     With both ends pinned, the backward pass has the opposite collective in the same place.
     """
-    return constrain(constrain(x_BTD, *STREAM), *WITHIN_A_LAYER)
+    return constrain(constrain(_row_by_row(x_BTD), *STREAM), *WITHIN_A_LAYER)
 
 
 def to_stream(y_BTD: jax.Array) -> jax.Array:
     """The way back. XLA joins it to the sum over `model` that comes before, as a reduce-scatter."""
-    return constrain(constrain(y_BTD, *WITHIN_A_LAYER), *STREAM)
+    return _row_by_row(constrain(constrain(y_BTD, *WITHIN_A_LAYER), *STREAM))
+
+
+def _row_by_row(x_BTD: jax.Array) -> jax.Array:
+    """Keeps the stream in its usual order in memory.
+
+    A GPU's collectives want the axis that they cut first. Left alone, XLA carries that order back
+    to a scan's saved inputs, and transposes them all at once on the device, offloaded or not.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    is_on_a_gpu = mesh.abstract_device and mesh.abstract_device.platform == "gpu"
+    if not is_on_a_gpu or mesh.shape.get("model", 1) == 1:
+        return x_BTD
+    return with_layout_constraint(x_BTD, Layout(tuple(range(x_BTD.ndim))))
 
 
 def on_each_device(

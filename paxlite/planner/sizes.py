@@ -35,7 +35,7 @@ _UNFUSED = {"dot_general", "device_put", "scatter-add", "cond", "while", "sort",
 # These copy nothing if they keep the array's size.
 _VIEWS = {
     *("reshape", "squeeze", "broadcast_in_dim", "slice", "copy"),
-    *("name", "reduce_precision", "sharding_constraint"),
+    *("name", "reduce_precision", "sharding_constraint", "layout_constraint"),
 }
 _COLLECTIVES = ("psum", "all_gather", "reduce_scatter", "all_to_all")
 
