@@ -21,7 +21,7 @@ from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.planner import compiler
 from paxlite.planner.machine import Machine
 from paxlite.planner.topologies import Topology
-from paxlite.policy import spec_of
+from paxlite.policy import offloads
 from tests import plain, test_cross
 from tests.layers.test_pipeline import OFFLOADING
 
@@ -29,10 +29,6 @@ from tests.layers.test_pipeline import OFFLOADING
 SIZES = {"MODEL_DIMS": 256, "HIDDEN_DIMS": 512, "MAX_SEQ_LEN": 256}
 SIZES |= {"BlockwiseAttention.block_size": 128, "LanguageModel.loss_slice_tokens": 128}
 KERNEL_CALL = re.compile(r'custom_call_target="(?:mosaic_gpu|__cudnn\$fmha|tpu_custom_call)')
-
-
-def offloads(policy):
-    return bool(spec_of(policy).names_which_can_be_offloaded)
 
 
 def nestings(topology, devices):
@@ -76,12 +72,17 @@ def attention(topology, devices):
         assert long <= 4.4 * short, (kernel, short, long)
 
 
+def compiled_step(topology, devices, experiment):
+    machine = Machine.of(devices[0].device_kind, shape := experiment.mesh_shape())
+    return compiler.compiled(experiment, machine, topology, devices[: shape.total.size])
+
+
 def experts_programs(topology, devices, **macros):
     """The compiled passes of the first stage's layers, by name."""
     macros = SIZES | {"FPROP_DTYPE": "bfloat16", "SHARDING_TOLERANCE": 1} | macros
-    experiment = plain.experiment("llama.gin", "moe.gin", **macros)
-    machine = Machine.of(devices[0].device_kind, shape := experiment.mesh_shape())
-    compilation = compiler.compiled(experiment, machine, topology, devices[: shape.total.size])
+    compilation = compiled_step(
+        topology, devices, plain.experiment("llama.gin", "moe.gin", **macros)
+    )
     return {
         program.name: executable
         for program, executable in compilation.executables().items()
@@ -124,7 +125,7 @@ def experts_with_zero_bubble(topology, devices):
         *(topology, devices),
         NUM_STAGES=2,
         NUM_MICROBATCHES=2,
-        PIPELINE_SCHEDULE="zero_bubble",
+        PIPELINE_SCHEDULE="zbv",
         CHECKPOINT_POLICY="offload_dots",
         ICI_MESH_SHAPE={"stage": 2, "expert": 2, "model": 2},
     )
@@ -133,7 +134,6 @@ def experts_with_zero_bubble(topology, devices):
         "backward_input": (3, 0),
         "backward_weights": (0, 3),
     }
-    assert found["forward"].memory_analysis().host_output_size_in_bytes
 
 
 def experts_with_spmd(topology, devices):
@@ -147,6 +147,23 @@ def experts_with_spmd(topology, devices):
     )
     assert [grouped_calls(found[name]) for name in ("forward", "backward")] == [(3, 0), (3, 3)]
     assert "all-to-all" in found["forward"].as_text()
+
+
+def long_rows_in_eight_bits(topology, devices):
+    macros = SIZES | {"FPROP_DTYPE": "bfloat16", "PRODUCT_DTYPE": "float8", "NUM_HEADS": 4}
+    macros |= {"NUM_STAGES": 2, "NUM_MICROBATCHES": 2, "PIPELINE_SCHEDULE": "v_half"}
+    macros |= {"ICI_MESH_SHAPE": {"stage": 2, "context": 2, "model": 2}, "SHARDING_TOLERANCE": 1}
+    compilation = compiled_step(topology, devices, plain.experiment("llama.gin", **macros))
+    texts = {
+        program.name: executable.as_text()
+        for program, executable in compilation.executables().items()
+        if program.owner.startswith("layers")
+    }
+    for name in ("forward", "backward_input"):
+        assert "all-to-all" in texts[name], name
+        assert KERNEL_CALL.search(texts[name]), name
+    for name in ("forward", "backward_input", "backward_weights"):
+        assert "f8e4m3fn" in texts[name], name
 
 
 def draw(seed):
@@ -165,14 +182,18 @@ def draw(seed):
 def a_step(topology, devices, seed):
     experiment, settings = draw(seed)
     print(*settings, flush=True)
-    machine = Machine.of(devices[0].device_kind, shape := experiment.mesh_shape())
+    machine = Machine.of(devices[0].device_kind, experiment.mesh_shape())
     is_fused = any(choice.name != "blockwise" for choice in machine.kernels(experiment.model))
     assert is_fused == (experiment.model.dtype == jnp.bfloat16) or not topology.gpus
-    compilation = compiler.compiled(experiment, machine, topology, devices[: shape.total.size])
+    is_one = experiment.pipelining.schedule == "spmd"
+    compilation = compiled_step(topology, devices, experiment)
     for program, executable in compilation.executables().items():
         if program.name == "forward" and program.owner.startswith("layers"):
+            # One program offloads by itself. A stage's hands over what the schedule will copy.
             on_host = executable.memory_analysis().host_output_size_in_bytes
-            assert bool(on_host) == offloads(experiment.layout.policy_on(program.stage))
+            leaving = jax.tree.leaves(compilation.results[program][-1].leaving)
+            does = offloads(experiment.layout.policy_on(program.stage))
+            assert (bool(on_host), bool(leaving)) == (does and is_one, does and not is_one)
             assert bool(KERNEL_CALL.search(executable.as_text())) == is_fused
 
 
@@ -182,4 +203,5 @@ if __name__ == "__main__":
         a_step(chosen, chosen.devices(1), int(case))
     else:
         cases = nestings, attention, experts, experts_with_zero_bubble, experts_with_spmd
+        cases += (long_rows_in_eight_bits,)
         {each.__name__: each for each in cases}[case](chosen, chosen.devices(1))

@@ -16,8 +16,8 @@ from tests.test_compilers import H100, TPU, in_isolation
 
 MACROS = {"MODEL_DIMS": 256, "HIDDEN_DIMS": 512, "MAX_SEQ_LEN": 256, "FPROP_DTYPE": "bfloat16"}
 MACROS |= {"NUM_STAGES": 2, "NUM_MICROBATCHES": 2, "ICI_MESH_SHAPE": [2, 1, 2, 2]}
-MACROS |= {"CHECKPOINT_POLICY": "offload_dots", "PIPELINE_SCHEDULE": "zero_bubble"}
-MACROS |= {"LAYER_SPLIT": [2, 2], "OFFLOAD_OPTIMIZER": True}
+MACROS |= {"CHECKPOINT_POLICY": "offload_dots", "PIPELINE_SCHEDULE": "zbv"}
+MACROS |= {"LAYER_SPLIT": [1, 1, 1, 1], "OFFLOAD_OPTIMIZER": True}
 
 # Runs the command, and counts what the compiled programs contain.
 COUNTING = """
