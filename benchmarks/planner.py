@@ -48,6 +48,7 @@ GPU_CONFIGS = [
     (("llama3_8b.gin", "gpu-h100-64-128k", "h100:8"),),
     (("llama2_70b.gin", "gpu-h100-256", "h100:8"),),
     (("gemma3_27b.gin", "gpu-h100-128", "h100:8"),),
+    (("gpt3_175b.gin", "gpu-h100-512", "h100:8"),),
     (("mixtral_8x7b.gin", "gpu-h100-256", "h100:8"),),
     (("qwen3_30b_a3b.gin", "gpu-h100-256", "h100:8"),),
     (("deepseek_v3.gin", "gpu-h100-256", "h100:8"),),
