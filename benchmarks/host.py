@@ -17,6 +17,7 @@ import numpy as np
 
 from paxlite import config
 from paxlite.data.batch import Batch
+from paxlite.hardware.mesh import Shape
 from paxlite.stages.executor import Executor, Step
 from paxlite.stages.pipelining import ScheduleName
 from paxlite.stages.train_step import TrainStep, weights_of
@@ -31,7 +32,7 @@ def dispatch() -> None:
         macros |= {"NUM_MICROBATCHES": microbatches, "MODEL_DIMS": 16, "HIDDEN_DIMS": 16}
         bindings = [f"{name} = {value}" for name, value in macros.items()]
         experiment = config.load([], [*bindings, "MAX_SEQ_LEN = 8"]).experiment
-        grid = np.array(jax.devices()[:stages]).reshape(-1, 1, 1, 1)
+        grid = np.array(jax.devices()[:stages]).reshape(Shape(stage=stages))
         executor = Executor(experiment.trainee, experiment.pipelining, grid)
         step = TrainStep(executor, experiment.optimizer, seed=0)
         step.compile(microbatches, with_init=True)
@@ -49,7 +50,7 @@ def schedules() -> None:
     """Building and checking a schedule, as each process does when it starts."""
     print("| schedule, for 32 stages and 512 microbatches | seconds |\n|---|---|")
     sizes = ["NUM_STAGES = 32", "NUM_LAYERS = 128", "NUM_MICROBATCHES = 512", "BATCH_SIZE = 512"]
-    grid = np.full((32, 1, 1, 1), jax.sharding.AbstractDevice("cpu", 1, "cpu"))
+    grid = np.full(Shape(stage=32), jax.sharding.AbstractDevice("cpu", 1, "cpu"))
     for name in get_args(ScheduleName):
         started = time.perf_counter()
         loaded = config.load([], [*sizes, f"PIPELINE_SCHEDULE = '{name}'"])

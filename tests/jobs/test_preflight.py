@@ -153,8 +153,8 @@ def test_the_experts_move_on_from_a_kernel_that_reads_unused_rows(log, monkeypat
     assert ("can take most of a step" in slow, experts_kernel(job)) == (True, "TileLoop")
 
 
-def multiplies_unused_rows_by_zero(a, b, sizes, axes, sound=jax.lax.ragged_dot_general):
-    return sound(a, b, sizes, axes) + (0 if axes.rhs_group_dimensions else 0 * b[-1])
+def multiplies_unused_rows_by_zero(a, b, sizes, axes, sound=jax.lax.ragged_dot_general, **named):
+    return sound(a, b, sizes, axes, **named) + (0 if axes.rhs_group_dimensions else 0 * b[-1])
 
 
 @pytest.mark.slow

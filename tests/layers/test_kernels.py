@@ -26,7 +26,8 @@ run = jax.jit(value_and_gradients, static_argnums=0)
 
 
 def on_cpu(*shape):
-    grid = np.array(jax.devices()[: np.prod(shape)]).reshape(*shape[:3], 1, shape[3])
+    whole = mesh.Shape(*shape[:3], model=shape[3])
+    grid = np.array(jax.devices()[: whole.size]).reshape(whole)
     return jax.set_mesh(mesh.mesh_of(grid))
 
 

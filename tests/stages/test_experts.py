@@ -23,7 +23,7 @@ from tests.checkpoints.test_resume import stored
 from tests.stages.test_contract import BATCH, take_a_step
 from tests.stages.test_executor import layout
 from tests.stages.test_programs import Traces
-from tests.stages.test_residuals import ACTIVATION, peak_bytes
+from tests.stages.test_residuals import ACTIVATION, waiting
 
 EXPERTS = {"DecoderBlock.feed_forward": "@Experts()", "NUM_EXPERTS": 4, "NUM_LAYERS": 2}
 EXPERTS |= {"BALANCE_LOSS": 0.1, "SHARDING_TOLERANCE": 1, "TileLoop.tile_sizes": (4, 8)}
@@ -112,9 +112,10 @@ def test_a_replica_multiplies_only_its_own_rows():
 
 @pytest.mark.slow
 def test_offload_takes_the_experts_products_to_the_host():
-    layers, choices, widening = 2, 2, 2
-    peaks = peak_bytes("offload_feed_forward", **EXPERTS | {"NUM_LAYERS": 4})
-    assert peaks[1, "pinned_host"] == layers * choices * widening * ACTIVATION
+    microbatches, layers, choices, widening = 8, 2, 2, 2
+    macros = {name: value for name, value in EXPERTS.items() if name != "NUM_LAYERS"}
+    peaks = waiting("offload_feed_forward", **macros)
+    assert peaks[0, "host"] == microbatches * layers * choices * widening * ACTIVATION
 
 
 @pytest.mark.slow
