@@ -77,14 +77,20 @@ def compiled_step(topology, devices, experiment):
     return compiler.compiled(experiment, machine, topology, devices[: shape.total.size])
 
 
-def experts_programs(topology, devices, **macros):
-    """The compiled passes of the first stage's layers, by name."""
+def hands_over(compilation, forward):
+    """Whether a stage's forward program gives arrays for the schedule to copy to the host."""
+    return bool(jax.tree.leaves(compilation.results[forward][-1].leaving))
+
+
+def experts_step(topology, devices, **macros):
     macros = SIZES | {"FPROP_DTYPE": "bfloat16", "SHARDING_TOLERANCE": 1} | macros
-    compilation = compiled_step(
-        topology, devices, plain.experiment("llama.gin", "moe.gin", **macros)
-    )
+    return compiled_step(topology, devices, plain.experiment("llama.gin", "moe.gin", **macros))
+
+
+def experts_programs(compilation):
+    """The passes of the first stage's layers, each with its executable."""
     return {
-        program.name: executable
+        program: executable
         for program, executable in compilation.executables().items()
         if program.stage == 0 and grouped_calls(executable) != (0, 0)
     }
@@ -121,7 +127,7 @@ def experts(topology, devices):
 
 
 def experts_with_zero_bubble(topology, devices):
-    found = experts_programs(
+    compilation = experts_step(
         *(topology, devices),
         NUM_STAGES=2,
         NUM_MICROBATCHES=2,
@@ -129,15 +135,17 @@ def experts_with_zero_bubble(topology, devices):
         CHECKPOINT_POLICY="offload_dots",
         ICI_MESH_SHAPE={"stage": 2, "expert": 2, "model": 2},
     )
-    assert {name: grouped_calls(executable) for name, executable in found.items()} == {
+    found = experts_programs(compilation)
+    assert {program.name: grouped_calls(executable) for program, executable in found.items()} == {
         "forward": (3, 0),
         "backward_input": (3, 0),
         "backward_weights": (0, 3),
     }
+    assert all(hands_over(compilation, program) for program in found if program.name == "forward")
 
 
 def experts_with_spmd(topology, devices):
-    found = experts_programs(
+    compilation = experts_step(
         *(topology, devices),
         NUM_STAGES=2,
         NUM_MICROBATCHES=2,
@@ -145,6 +153,7 @@ def experts_with_spmd(topology, devices):
         EXPERT_CAPACITY=1.25,
         ICI_MESH_SHAPE={"stage": 2, "replica": 2, "expert": 2},
     )
+    found = {program.name: each for program, each in experts_programs(compilation).items()}
     assert [grouped_calls(found[name]) for name in ("forward", "backward")] == [(3, 0), (3, 3)]
     assert "all-to-all" in found["forward"].as_text()
 
@@ -189,11 +198,10 @@ def a_step(topology, devices, seed):
     compilation = compiled_step(topology, devices, experiment)
     for program, executable in compilation.executables().items():
         if program.name == "forward" and program.owner.startswith("layers"):
-            # One program offloads by itself. A stage's hands over what the schedule will copy.
             on_host = executable.memory_analysis().host_output_size_in_bytes
-            leaving = jax.tree.leaves(compilation.results[program][-1].leaving)
             does = offloads(experiment.layout.policy_on(program.stage))
-            assert (bool(on_host), bool(leaving)) == (does and is_one, does and not is_one)
+            assert bool(on_host) == (does and is_one)  # One program offloads by itself.
+            assert hands_over(compilation, program) == (does and not is_one)
             assert bool(KERNEL_CALL.search(executable.as_text())) == is_fused
 
 
