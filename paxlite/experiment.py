@@ -46,6 +46,7 @@ class Training:
     profile_steps: tuple[Count, ...] | None
     keep_freed_memory: bool
     loggers: LoggerSpecs = ()
+    num_epochs: Positive | None = None
 
     @property
     def check_timeout_seconds(self) -> float:
@@ -79,6 +80,7 @@ class Checkpointing:
     keep: Count | None
     keep_every_n_steps: Count | None
     init_from: str | None
+    with_base: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

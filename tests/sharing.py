@@ -32,7 +32,7 @@ def share_models():
 
     def call(self, *arguments):
         made = build(self, *arguments)
-        if isinstance(made, LanguageModel) and type(made.block) is DecoderBlock:
+        if isinstance(made, LanguageModel) and {*map(type, made.pattern)} == {DecoderBlock}:
             return _models.setdefault(repr(made), made)
         return made
 

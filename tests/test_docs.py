@@ -19,7 +19,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 # Commands with one of these need a download, a cluster, a corpus or minutes. Other tests run their
 # like; here only their flags are checked.
 NOT_QUICK = re.compile(
-    r"distil|tuned|docs\.gin|runs/docs|--distributed|--coordinator|--topology|--exp|--param"
+    r"SmolLM|tuned|docs\.gin|runs/docs|--distributed|--coordinator|--topology|--exp|--param"
     r"|doctor|--machine"
 )
 

@@ -9,10 +9,9 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from paxlite.checkpoints.checked import Arrays
 from paxlite.checkpoints.pieces import Fill, Path, Piece, name_of, owner_and_rest
 from paxlite.optimizer.groups import GroupStates
-
-Arrays = Mapping[str, Mapping[str, Any]]  # By name, as a manifest lists them.
 
 
 @dataclasses.dataclass

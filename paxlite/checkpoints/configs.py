@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PART = re.compile(rf"{_STRING}|%(?P<macro>[\w./]+)|(?P<reference>@[\w./]+(\(\))?)")
-_NEW_BLANK = re.compile(r": not set -> (None|\[\]|\{\}|0\.0|%\w+|@paxlite\.\w+\(\))$")
+_NEW_BLANK = re.compile(r": not set -> (None|False|\[\]|\{\}|0\.0|%\w+|@paxlite\.\w+\(\))$")
 
 
 def changes(old: Mapping[str, str], new: Mapping[str, str], absent: str | None = None) -> list[str]:

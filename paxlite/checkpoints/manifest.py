@@ -10,6 +10,7 @@ from etils import epath
 
 from paxlite.checkpoints import damage, identity
 from paxlite.checkpoints.damage import DamagedError
+from paxlite.checkpoints.origin import Origin
 from paxlite.data.positions import Position
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
@@ -33,16 +34,27 @@ class Manifest:
     expressions: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     # By name: each stored array's shape, dtype and checksum.
     arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    lora_scale: float | None = None  # Of its adapters, if it has any.
+    base: Origin | None = None  # What they are for, if that came from `INIT_FROM`.
+
+    @property
+    def with_base(self) -> dict[str, dict[str, Any]]:
+        """`arrays`, and those that the checkpoint leaves out."""
+        return self.arrays | self.base.arrays if self.base else self.arrays
 
     @classmethod
     def of(cls, step: int, config: str, experiment: Experiment) -> "Manifest":
         """With what a restore checks, and nothing yet of the data."""
-        model = identity.describe(experiment.model)
-        return cls(step, config, model, expressions=experiment.optimizer.expressions)
+        model, lora = identity.describe(experiment.model), experiment.model.lora
+        expressions = experiment.optimizer.expressions
+        return cls(
+            step, config, model, expressions=expressions, lora_scale=lora.scale if lora else None
+        )
 
     def write(self, folder: epath.Path) -> None:
         content = {"version": FORMAT_VERSION} | vars(self)
         content["sources"] = [dataclasses.asdict(position) for position in self.sources or ()]
+        content["base"] = self.base and vars(self.base)
         text = json.dumps(content | {"sha256": _digest(content)})
         paths.write_atomically(folder / FILE_NAME, text.encode())
 
@@ -64,7 +76,8 @@ class Manifest:
         if version == 1:
             return cls(**content, sources=None, tokenizer_as_it_is=True)
         sources = [Position(**fields) for fields in content.pop("sources")]
-        return cls(**content, sources=sources)
+        base = content.pop("base", None)
+        return cls(**content, sources=sources, base=base and Origin(**base))
 
 
 def _digest(content: dict[str, Any]) -> str:

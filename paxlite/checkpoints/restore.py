@@ -1,10 +1,8 @@
 """Finds the checkpoint to start from, checks that it is whole and fits, and loads it."""
 
-import collections
 import dataclasses
 import functools
 import logging
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,20 +10,23 @@ import jax
 from etils import epath
 
 from paxlite.checkpoints import (
-    arrays,
+    adapters,
     carry_over,
-    checksum,
     configs,
     evaluation_weights,
     identity,
     pieces,
     store,
 )
-from paxlite.checkpoints.carry_over import Arrays, CarryOver
+from paxlite.checkpoints.carry_over import CarryOver
+from paxlite.checkpoints.checked import Arrays
 from paxlite.checkpoints.damage import TRY_AGAIN, DamagedError
 from paxlite.checkpoints.manifest import FILE_NAME, Manifest
+from paxlite.checkpoints.opened import Bases, Opened, as_base
+from paxlite.checkpoints.origin import Origin
 from paxlite.errors import InputError, StorageError
 from paxlite.hardware import cluster
+from paxlite.layers import lora
 from paxlite.stages.train_step import BankState, State, TrainStep, weights_of
 from paxlite.storage import paths
 
@@ -43,6 +44,7 @@ class Restored:
     path: epath.Path
     manifest: Manifest
     state: State  # Its optimizer state is None if only the weights were asked for.
+    base: Origin | None  # Of a model with adapters.
     damaged: tuple[int, ...] = ()  # The newer steps that were passed over.
 
 
@@ -55,7 +57,9 @@ class Restorer:
     weights_only: bool = False
     # What becomes of the arrays, given the way to read them. By default they go to the devices.
     take: Callable[[pieces.Fill], Any] | None = None
-    other_run: bool = False  # Then the weights' shapes must match, but the model's settings not.
+    bases: Bases | None = None  # For a checkpoint that leaves its base out.
+    # The `INIT_FROM` that is read. Then the weights' shapes must match, but no setting.
+    other_run: str | None = None
 
     def newest(self, folder: epath.Path, step: int | None = None) -> Restored | None:
         """The newest whole checkpoint in `folder`, or that of `step`. None if there is none."""
@@ -98,7 +102,8 @@ class Restorer:
 
     def of_other_run(self, given: str) -> Restored:
         """The weights that `INIT_FROM` names: a run folder, or one checkpoint's."""
-        other = dataclasses.replace(self, weights_only=True, other_run=True)
+        bases = self.bases and Bases(self.bases.published)
+        other = dataclasses.replace(self, weights_only=True, bases=bases, other_run=given)
         path = paths.resolve(given)
         if _is_checkpoint(path):
             try:
@@ -121,26 +126,38 @@ class Restorer:
         self._check_model(path, manifest)
         carried = None if self.weights_only else self._carry_over(path, manifest)
 
-        reader = cluster.together(lambda: arrays.Reader(path))
-        sums: dict[str, list[checksum.Checksum]] = collections.defaultdict(list)
-
-        def fill(wanted: list[pieces.Piece], holders: int) -> None:
-            reader.fill(wanted)
-            for piece in wanted:
-                share = [*checksum.of_piece(piece), piece.data.size]
-                sums[pieces.name_of(piece.path)] += [share] * holders
-
-        if self.weights_only:
-            state = self.taken(evaluation_weights.filled_by(fill, manifest.arrays))
+        opened = cluster.together(lambda: Opened(path, manifest, self.bases))
+        base = opened.origin
+        if self.other_run and not self._has_same_adapters(manifest):
+            if manifest.lora_scale:
+                logger.info("The adapters in %s are merged into its weights.", path)
+            origin = Origin(self.other_run, str(path), step=manifest.step)
+            state, base = self.started(opened.merged(), origin)
+        elif self.weights_only:
+            state = self.taken(opened.for_evaluation())
         elif carried:
-            state = self._taken_in_part(fill, carried, manifest)
+            state = self._taken_in_part(opened.fill, carried, manifest)
         else:
-            state = self.taken(fill)
-        by_process = cluster.gather_on_leader(sums)
-        cluster.on_leader(lambda: _verify(manifest, list(by_process.values())))
+            state = self.taken(opened.fill)
+        opened.verify()
         if carried:
             _say_what_is_carried(path, carried)
-        return Restored(path, manifest, state)
+        if base and self.other_run:
+            base = dataclasses.replace(base, init_from=self.other_run)
+        return Restored(path, manifest, state, base)
+
+    def started(self, fill: pieces.Fill, origin: Origin) -> tuple[State, Origin | None]:
+        """The weights that `fill` reads. If the model has adapters, they are a new one's base."""
+        model = self.train_step.executor.model
+        if not model.lora:
+            return self.taken(fill), None
+        base, key = as_base(fill), model.layers_key(jax.random.key(self.train_step.seed))
+        state = self.taken(adapters.with_new(base.fill, key))
+        arrays = {
+            name: {"shape": self._wanted[name]["shape"], "dtype": "float32", "checksum": checksum}
+            for name, checksum in base.checksums().items()
+        }
+        return state, dataclasses.replace(origin, arrays=arrays)
 
     @property
     def shapes(self) -> Mapping[str, BankState]:
@@ -180,15 +197,39 @@ class Restorer:
             for where, share in shares.items()
         }
 
-    def _misfits(self, manifest: Manifest) -> list[str]:
+    def _misfits(self, manifest: Manifest, among: Callable[[str], bool] = bool) -> list[str]:
+        """Of the arrays whose names are `among` those meant."""
+        has_base = manifest.lora_scale or self.train_step.executor.model.lora
+
+        def form(name: str, array: Mapping[str, Any]) -> str:
+            is_cast = has_base and name.startswith("weights.")  # It follows `FPROP_DTYPE`.
+            return f"{'' if is_cast else array['dtype']}{array['shape']}"
+
         stored, wanted = (
-            {name: f"{array['dtype']}{array['shape']}" for name, array in listed.items()}
-            for listed in (manifest.arrays, self._wanted)
+            {name: form(name, array) for name, array in listed.items() if among(name)}
+            for listed in (manifest.with_base, self._wanted)
         )
         return configs.changes(stored, wanted, absent="none")
 
+    def _weight_misfits(self, manifest: Manifest, of_adapters: bool) -> list[str]:
+        def is_meant(name: str) -> bool:
+            path = name.split(".")
+            return path[0] == "weights" and lora.is_adapter(path) == of_adapters
+
+        return self._misfits(manifest, is_meant)
+
+    def _adapter_changes(self, manifest: Manifest) -> list[str]:
+        own = self.train_step.executor.model.lora
+        changes = self._weight_misfits(manifest, of_adapters=True)
+        if own and manifest.lora_scale not in (None, own.scale):
+            changes.insert(0, f"LORA_ALPHA over LORA_RANK: {manifest.lora_scale} -> {own.scale}")
+        return changes
+
+    def _has_same_adapters(self, manifest: Manifest) -> bool:
+        return bool(manifest.lora_scale) and not self._adapter_changes(manifest)
+
     def _check_model(self, path: epath.Path, manifest: Manifest) -> None:
-        weights = [line for line in self._misfits(manifest) if line.startswith("weights.")]
+        weights = self._weight_misfits(manifest, of_adapters=False)
         model = identity.describe(self.train_step.executor.model)
         settings = identity.model_changes(manifest.model, model)
         if weights or (settings and not self.other_run):
@@ -197,6 +238,13 @@ class Restorer:
                 f"{path} holds another model. From the checkpoint to this run:",
                 settings + weights,
                 f"give another {'INIT_FROM' if self.other_run else '--job_log_dir'}",
+            )
+        if not self.other_run and (changes := self._adapter_changes(manifest)):
+            raise self._refusal(
+                manifest,
+                f"{path} does not have this run's adapters. From the checkpoint to this run:",
+                changes,
+                f"start from its weights with another --job_log_dir and INIT_FROM={path}",
             )
         if settings:
             logger.warning("The weights of %s come from another model:%s", path, _list(settings))
@@ -210,7 +258,7 @@ class Restorer:
             raise self._refusal(manifest, fault, joined, start_anew)
         if not (misfits := self._misfits(manifest)):
             return None
-        carried = carry_over.plan(manifest.arrays, self._wanted)
+        carried = carry_over.plan(manifest.with_base, self._wanted)
         if not carried.sources:
             fault = f"{path} holds another optimizer. From the checkpoint to this run:"
             raise self._refusal(manifest, fault, misfits, start_anew)
@@ -249,15 +297,6 @@ def _is_checkpoint(path: epath.Path) -> bool:
     return cluster.on_leader(
         paths.storage_errors(f"read {path}", TRY_AGAIN)((path / FILE_NAME).exists)
     )
-
-
-def _verify(manifest: Manifest, by_process: list[dict[str, list[checksum.Checksum]]]) -> None:
-    """Every device's copy counts, so an array that is replicated n times adds up to n checksums."""
-    for name, entry in manifest.arrays.items():
-        shares = [share for sums in by_process for share in sums.get(name, ())]
-        copies = sum(share[2] for share in shares) // math.prod(entry["shape"])
-        if checksum.total(s[:2] for s in shares) != checksum.total([entry["checksum"]] * copies):
-            raise DamagedError(f"{name} does not match its checksum.")
 
 
 def _list(lines: list[str], limit: int = 12) -> str:

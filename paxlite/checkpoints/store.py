@@ -20,6 +20,7 @@ from paxlite.checkpoints.pieces import Path, Share
 from paxlite.errors import StorageError
 from paxlite.experiment import Checkpointing
 from paxlite.hardware import cluster
+from paxlite.layers import lora
 from paxlite.stages.train_step import State
 from paxlite.stages.units import Bank
 from paxlite.storage import paths
@@ -44,6 +45,12 @@ def newest_manifest(folder: epath.Path) -> Manifest | None:
         with contextlib.suppress(DamagedError):
             return Manifest.read(folder / str(step))
     return None
+
+
+def without_base(state: State) -> State:
+    return {
+        name: own._replace(weights=lora.adapters_of(own.weights)) for name, own in state.items()
+    }
 
 
 def _committed_steps(folder: epath.Path) -> list[int]:
@@ -82,6 +89,8 @@ class Store:
         It first waits for the save before it, so the host never holds two copies.
         """
         self.wait()
+        if manifest.base and manifest.base.is_left_out:
+            state = without_base(state)
         shares = pieces.copy_to_host(banks, state)
         size = sum(piece.data.nbytes for share in shares.values() for piece in share.pieces)
         self._saving = self._thread.submit(self._write, shares, manifest)

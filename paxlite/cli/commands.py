@@ -146,14 +146,16 @@ def export_model(given: FlagValues) -> int:
 
     backend.use_no_accelerator()
     with startup.job_on_one_device(given) as job:
-        _print(export.run(job, given.output_dir, given.dtype))
+        _print(export.run(job, given.output_dir, given.dtype, given.adapter))
     return 0
 
 
 def sample(given: FlagValues) -> int:
     from paxlite.jobs import sampling
 
-    options = sampling.Options(given.prompt, given.max_tokens, given.temperature, given.top_k)
+    options = sampling.Options(
+        given.prompt, given.max_tokens, given.temperature, given.top_k, given.chat
+    )
     with startup.job_on_one_device(given) as job:
         _print(sampling.run(job, options))
     return 0
@@ -182,6 +184,15 @@ def tokenize(given: FlagValues) -> int:
             for name in data.eval_sets:
                 dataset.evaluation(name)
     _print(dataset.cache.folder)
+    return 0
+
+
+def preview(given: FlagValues) -> int:
+    from paxlite.jobs import preview
+
+    backend.use_no_accelerator()
+    with startup.job_on_one_device(given) as job:
+        _print(preview.run(job, given.rows))
     return 0
 
 
@@ -216,6 +227,7 @@ BY_NAME: dict[str, Callable[..., int]] = {
     "sample": sample,
     "report": report_runs,
     "tokenize": tokenize,
+    "preview": preview,
     "checkpoint_bench": bench_checkpoints,
 }
 

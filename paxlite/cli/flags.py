@@ -24,11 +24,12 @@ commands:
   doctor            check and measure this hardware  [--json] [--output=machine.json]
   import MODEL      print a gin file for a Hugging Face model, by name or folder
   export            write the newest checkpoint as a Hugging Face folder
-                    --output_dir=DIR [--dtype=bfloat16]
-  sample            continue a prompt; temperature 0 is greedy
+                    --output_dir=DIR [--dtype=bfloat16] [--adapter]
+  sample            continue a prompt, or with --chat answer it; temperature 0 is greedy
                     --prompt=TEXT [--max_tokens=64] [--temperature=0.8] [--top_k=K]
   report RUN...     draw runs, and say where their time went  [--output=report.png]
   tokenize          build the token cache ahead of a run, on all cores
+  preview           print the first training rows, with what the loss counts  [--rows=3]
   checkpoint_bench  measure saving and restoring, without training
                     [--parameters=500M] [--rounds=N] [--min_step_seconds=S]
                     [--metrics_path=DIR] [--node_attribute=KEY=VALUE]
@@ -64,10 +65,11 @@ OF_COMMAND = {
     "doctor": (*_RUN, *_CLUSTER, "json", "output"),
     "eval": (*_RUN, *_CLUSTER),
     "tokenize": _CONFIG,
+    "preview": (*_CONFIG, "rows"),
     "checkpoint_bench": (*_CONFIG, *_CLUSTER, *_BENCH),
     "import": (),
-    "export": (*_RUN, "output_dir", "dtype"),
-    "sample": (*_RUN, "prompt", "max_tokens", "temperature", "top_k"),
+    "export": (*_RUN, "output_dir", "dtype", "adapter"),
+    "sample": (*_RUN, "prompt", "max_tokens", "temperature", "top_k", "chat"),
     "report": ("output",),
 }
 _NEEDED = {"export": "output_dir", "sample": "prompt"}
@@ -108,7 +110,8 @@ def _define() -> flags.FlagValues:
     given = flags.FlagValues()
     for name in ("gin_file", "gin_bindings", "gin_search_paths", "gin_import", "node_attribute"):
         flags.DEFINE_multi_string(name, [], "", flag_values=given)
-    for name in ("distributed", "pmap_use_tensorstore", "search", "search_mesh", "json"):
+    switches = "distributed", "pmap_use_tensorstore", "search", "search_mesh", "json"
+    for name in (*switches, "adapter", "chat"):
         flags.DEFINE_bool(name, False, "", flag_values=given)
     for name in ("alsologtostderr", "logtostderr"):  # Habits from absl. The log is always there.
         flags.DEFINE_bool(name, True, "", flag_values=given)
@@ -116,6 +119,7 @@ def _define() -> flags.FlagValues:
     for name, default in counts.items():
         flags.DEFINE_integer(name, default, "", 1, flag_values=given)
     flags.DEFINE_integer("process_id", None, "", 0, flag_values=given)
+    flags.DEFINE_integer("rows", 3, "", 1, 1000, flag_values=given)
     flags.DEFINE_integer("max_tokens", 64, "", 1, 32768, flag_values=given)
     flags.DEFINE_float("min_step_seconds", 0, "", 0, 1e6, flag_values=given)
     flags.DEFINE_float("temperature", 0.8, "", 0, 1e6, flag_values=given)

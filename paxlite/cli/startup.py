@@ -97,7 +97,7 @@ def started(
     if takes_steps:
         loaded.check(len(devices))
     folder, step = given.job_log_dir, given.checkpoint_step
-    return Job(loaded.experiment, loaded.text, devices, folder, step, called_at)
+    return Job(loaded.experiment, loaded.text, devices, folder, step, called_at, loaded.lasting)
 
 
 @contextlib.contextmanager

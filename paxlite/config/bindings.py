@@ -6,7 +6,7 @@ from paxlite.config import rules
 from paxlite.config.syntax import Binding, Key, Macro, Reference, macro_key, parts_of
 
 EXPERIMENT = Reference("", "paxlite.Experiment", called=True)
-STACK = Macro("STACK")
+STACK, EPOCHS = Macro("STACK"), Macro("NUM_EPOCHS")
 
 
 class Bindings:
@@ -21,6 +21,10 @@ class Bindings:
     def macro(self, name: str) -> Binding | None:
         return self.latest.get(macro_key(name))
 
+    def is_set(self, macro: Macro) -> bool:
+        binding = self.macro(macro.name)
+        return binding is not None and binding.value is not None
+
     def arguments(self, target: str, scope: str) -> dict[str, Binding]:
         """What is bound for `target` in `scope`. As in gin, `a/b` beats `a`, and `a` beats none."""
         parts = scope.split("/") if scope else []
@@ -30,7 +34,7 @@ class Bindings:
         return found
 
     def read(self, replaced: Collection[Key] = ()) -> set[Binding]:
-        """The bindings that the run is built from. `STACK` stands in for those `replaced`."""
+        """The bindings that the run is built from. Something else gives those `replaced`."""
         return self._reachable(STACK, ()) | self._reachable(EXPERIMENT, replaced)
 
     def read_by_rules(self) -> set[Binding]:

@@ -7,7 +7,7 @@ from typing import Any
 import flax.linen as nn
 
 from paxlite.checkpoints import identity
-from paxlite.config import optimizer_check, sharding_check
+from paxlite.config import group_check, lora_check, optimizer_check, sharding_check
 from paxlite.errors import INT32_MAX, InputError, blamed_on_input
 from paxlite.experiment import Experiment
 from paxlite.hardware import accelerators
@@ -40,14 +40,17 @@ _STATEMENTS: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 def check_model(experiment: Experiment) -> None:
     """Traces the blocks and the optimizer, which may be the user's own code."""
-    model = experiment.model
-    for block in model.distinct_blocks:
+    model, plain = experiment.model, experiment.model.without_adapters()
+    for block in plain.distinct_blocks:
         _check_block(block, experiment)
     with blamed_on_input("tracing the embedding and the head", "NORM"):
-        shapes = trainee.owners(model)
+        trainee.owners(plain)
+    lora_check.check(experiment)
     with blamed_on_input("describing the model for its checkpoints", *_BLOCKS):
         identity.describe(model)
-    optimizer_check.check(experiment.optimizer, shapes, trainee.expert_weights(model))
+    special = trainee.expert_weights(model)
+    group_check.check(experiment.optimizer, trainee.owners(model), special, bool(model.lora))
+    optimizer_check.check(experiment.optimizer, trainee.trainable(model), special)
 
     blocks = " or ".join(dict.fromkeys(block.name for block in model.distinct_blocks))
     with blamed_on_input(f"tracing {blocks}'s gradient", *_BLOCKS):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from paxlite import trees
 from paxlite.errors import InputError
+from paxlite.layers import lora
 from paxlite.layers.embedding import TABLE
 from paxlite.layers.stack import Weights
 from paxlite.optimizer import groups, weight_decay
@@ -13,11 +14,15 @@ from paxlite.optimizer.groups import ExpertWeights, Group
 from paxlite.optimizer.rule import Optimizer
 
 _FROZEN, _GROUPS = "FROZEN", "PARAMETER_GROUPS"
+_BASE = "the base that LORA_RANK freezes"
 _TABLE, _HEADS_TABLE = f"embedding/{TABLE}", f"head/{TABLE}"
 
 
 def check(
-    optimizer: Optimizer, owners: Mapping[str, Weights], special: Mapping[str, ExpertWeights]
+    optimizer: Optimizer,
+    owners: Mapping[str, Weights],
+    special: Mapping[str, ExpertWeights],
+    has_adapters: bool,
 ) -> None:
     frozen = optimizer.frozen_expressions
     if not frozen and not optimizer.groups:
@@ -31,6 +36,8 @@ def check(
         biases |= {paths[name] for name in special[owner].biases}
 
     taken: dict[str, str] = {}  # By a weight's path, what has matched it first.
+    if has_adapters:
+        taken = {path: _BASE for path in is_decayed if not lora.is_adapter(path.split("/"))}
     for expression in frozen:
         taken |= dict.fromkeys(_matches(_FROZEN, expression, is_decayed), _FROZEN)
     if taken.keys() | biases == is_decayed.keys():
@@ -40,33 +47,37 @@ def check(
             _FROZEN,
         )
     for group in optimizer.groups:
-        matches = _matches(_GROUPS, group.expression, is_decayed)
-        matches = [path for path in matches if path not in biases]
-        if not matches:
+        found = _matches(_GROUPS, group.expression, is_decayed)
+        found = [path for path in found if path not in biases]
+        if not found:
             raise InputError(
                 f"the group {group.expression!r} of PARAMETER_GROUPS matches only routers' biases, "
                 "which no optimizer is given. Remove it: ROUTER_BIAS_RATE says how they move.",
                 _GROUPS,
             )
-        own = [path for path in matches if path not in taken]
+        own = [path for path in found if path not in taken]
         if not own:
-            raise _shadowed(group, [taken[path] for path in matches])
+            raise _shadowed(group, [taken[path] for path in found])
         _check_decay(optimizer, group, has_matrix=any(is_decayed[path] for path in own))
         taken |= dict.fromkeys(own, f"the group {group.expression!r}")
 
 
-def _matches(macro: str, expression: str, paths: Collection[str]) -> list[str]:
-    """The paths that `expression` matches, of which there must be one."""
+def compiled(macro: str, expression: str) -> re.Pattern[str]:
     try:
-        pattern = re.compile(expression)
+        return re.compile(expression)
     except (re.error, OverflowError, RecursionError) as error:
         raise InputError(
             f"{macro} has {expression!r}, which is not a regular expression: {error}. It is "
             "searched for anywhere in a path, so 'attention' needs no *, and any text is '.*'.",
             macro,
         ) from None
-    if matches := [path for path in paths if pattern.search(path)]:
-        return matches
+
+
+def _matches(macro: str, expression: str, paths: Collection[str]) -> list[str]:
+    """The paths that `expression` matches, of which there must be one."""
+    pattern = compiled(macro, expression)
+    if found := [path for path in paths if pattern.search(path)]:
+        return found
     if pattern.search(_HEADS_TABLE) and _TABLE in paths:
         raise InputError(
             f"{macro} has {expression!r}, but with TIE_EMBEDDINGS there is no {_HEADS_TABLE}: the "
@@ -88,6 +99,12 @@ def _examples(expression: str, paths: Sequence[str]) -> Collection[str]:
 
 
 def _shadowed(group: Group, takers: Sequence[str]) -> InputError:
+    if _BASE in takers:
+        return InputError(
+            f"the group {group.expression!r} of PARAMETER_GROUPS has no weight, since what it "
+            f"matches is in {_BASE}. Remove it, or name adapters, as 'lora_[ab]$' does.",
+            _GROUPS,
+        )
     advice = "narrow FROZEN" if set(takers) == {_FROZEN} else "put it earlier, or narrow the others"
     return InputError(
         f"the group {group.expression!r} of PARAMETER_GROUPS has no weight, since all that it "

@@ -17,7 +17,6 @@ import optax
 from jax.extend.core import JaxprEqn, primitives
 
 from paxlite import jaxprs, trees
-from paxlite.config import group_check
 from paxlite.errors import InputError, blamed_on_input
 from paxlite.layers.stack import Weights, take
 from paxlite.optimizer import shadows, weight_decay
@@ -68,7 +67,6 @@ def check(
     doing = "calling LR_SCHEDULE with a traced step (if it makes a schedule, add () to it)"
     with blamed_on_input(doing, "LR_SCHEDULE"):
         jax.eval_shape(lambda: jnp.float32(optimizer.schedule(jnp.int32(0))).reshape(()))
-    group_check.check(optimizer, owners, special)
 
     trials: dict[str, list[_Trial]] = {}  # By what a message calls their optimizer.
     for owner, group, weights in _distinct_uses(optimizer, owners, special):

@@ -1,22 +1,28 @@
 """A config that has been read, built and checked."""
 
 import contextlib
+import dataclasses
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import gin
 
 from paxlite.config import checks, stack, syntax, unread
-from paxlite.config.bindings import EXPERIMENT, STACK, Bindings
+from paxlite.config.bindings import EPOCHS, EXPERIMENT, STACK, Bindings
 from paxlite.config.builder import Builder
 from paxlite.config.names import Names
 from paxlite.config.sources import LOGGERS_END, LOGGERS_START, Reader
 from paxlite.config.syntax import Binding, Key, Macro, macro_key, parts_of
-from paxlite.errors import InputError
-from paxlite.experiment import Experiment
+from paxlite.errors import INT32_MAX, InputError
+from paxlite.experiment import Experiment, Training
 from paxlite.layers.stack import Stack
+from paxlite.optimizer.rule import Optimizer
+
+logger = logging.getLogger(__name__)
 
 _LOGGERS = Key("", "paxlite.Training", "loggers")
+_EPOCHS = Key("", "paxlite.Training", "num_epochs")
 
 
 def load(
@@ -43,10 +49,31 @@ class Config:
         gin.clear_config()
         with self.placing_errors():
             self._from_stack = self._reduce_stack()
-            unread.check(history, self._from_stack)
-            builder = Builder(self._bindings, names, self._from_stack)
+            # The steps in some epochs are known only with the data. Until then there is no end.
+            endless = self._from_epochs(INT32_MAX)
+            self._replaced = dict.fromkeys(self._from_stack, STACK) | dict.fromkeys(endless, EPOCHS)
+            unread.check(history, self._replaced)
+            builder = Builder(self._bindings, names, self._from_stack | endless)
             self.experiment: Experiment = builder.call(EXPERIMENT)
             checks.check_model(self.experiment)
+
+    def lasting(self, steps: int) -> Experiment:
+        """The experiment of a run whose `NUM_EPOCHS` has come to this many steps."""
+        given = self._from_stack | self._from_epochs(steps)
+        warmup = self._bindings.latest[macro_key("WARMUP_STEPS")]
+        is_used = warmup in self._bindings.read(self._replaced)
+        if is_used and isinstance(warmup.value, int | float) and warmup.value > steps:
+            given[warmup.key] = steps // 10
+            logger.warning(
+                "WARMUP_STEPS is %d, but NUM_EPOCHS gives only %d steps. The warm-up takes a tenth "
+                "of those.",
+                *(warmup.value, steps),
+            )
+        builder = Builder(self._bindings, self._names, given)
+        bound = self._bindings.arguments(EXPERIMENT.name, "")
+        optimizer = builder.value(bound["optimizer"], Optimizer)
+        training = builder.value(bound["training"], Training)
+        return dataclasses.replace(self.experiment, optimizer=optimizer, training=training)
 
     def check(self, device_count: int | None = None) -> None:
         """Checks what depends on the number of devices. Without one, a -1 in the mesh is 1."""
@@ -66,10 +93,10 @@ class Config:
     @property
     def text(self) -> str:
         """The bindings that the run reads, as a gin file that stands alone."""
-        read = self._bindings.read(self._from_stack)
+        read = self._bindings.read(self._replaced)
         if not self.experiment.training.loggers:
             return self._text_of(read, self._names.user_modules)
-        model = self._bindings.read([*self._from_stack, _LOGGERS])
+        model = self._bindings.read([*self._replaced, _LOGGERS])
         loggers, modules = read - model, self._names.user_modules
         theirs = {m for m in modules if _refers_to(m, loggers) and not _refers_to(m, model)}
         first = self._text_of(model, [module for module in modules if module not in theirs])
@@ -119,6 +146,15 @@ class Config:
 
     def _wired_to(self, macro: str) -> list[Key]:
         return [b.key for b in self._history if b.is_default and b.value == Macro(macro)]
+
+    def _from_epochs(self, steps: int) -> dict[Key, Any]:
+        if (
+            Builder(self._bindings, self._names, {}).value(self._bindings.latest[_EPOCHS], Any)
+            is None
+        ):
+            return {}
+        keys = macro_key("MAX_STEPS"), *self._wired_to("MAX_STEPS"), macro_key("DECAY_STEPS")
+        return dict.fromkeys(keys, steps)
 
     def _reduce_stack(self) -> dict[Key, Any]:
         binding = self._bindings.latest[macro_key(STACK.name)]

@@ -59,7 +59,8 @@ def check(experiment: Experiment, mesh: Shape) -> None:
 
 
 def _stages(experiment: Experiment, mesh: Shape) -> dict[int, list[_Weight]]:
-    model, layout = experiment.model, experiment.layout
+    # An adapter is too thin to be split both ways, and no setting could change that.
+    model, layout = experiment.model.without_adapters(), experiment.layout
     embedding, head = model.embedding_shapes, model.head_trace.shapes  # With a borrowed table.
     stages: dict[int, list[_Weight]] = collections.defaultdict(list)
     stages[layout.chunks[0].stage] += _weights("embedding", embedding, 1, mesh)

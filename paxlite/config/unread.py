@@ -1,14 +1,16 @@
 """Refuses a binding that has no effect, which stock gin takes in silence."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
-from paxlite.config.bindings import STACK, Bindings
+from paxlite.config.bindings import EPOCHS, STACK, Bindings
 from paxlite.config.names import constant
 from paxlite.config.syntax import Binding, Key, Macro, Reference, macro_key, parts_of
 from paxlite.errors import InputError, suggestion
 
+Replaced = Mapping[Key, Macro]  # The keys whose place a macro takes, such as `STACK`.
 
-def check(history: Sequence[Binding], replaced: Collection[Key]) -> None:
+
+def check(history: Sequence[Binding], replaced: Replaced) -> None:
     """A binding must be read, or have been until a later line took its place.
 
     So a file that sets `WARMUP_STEPS` can be followed by one that binds another `LR_SCHEDULE`.
@@ -22,8 +24,7 @@ def check(history: Sequence[Binding], replaced: Collection[Key]) -> None:
             break
         earlier = Bindings(history[:position])
         unread -= earlier.read_by_rules()
-        stack = earlier.macro(STACK.name)
-        unread -= earlier.read(replaced if stack and stack.value is not None else ())
+        unread -= earlier.read([key for key, macro in replaced.items() if earlier.is_set(macro)])
     for binding in history:
         if binding in unread:
             reason = _reason(binding.key, history, read | final.read_by_rules(), replaced)
@@ -37,17 +38,19 @@ def _rewirings(history: Sequence[Binding]) -> list[int]:
     for position, binding in enumerate(history):
         unscoped = Key("", binding.key.target, binding.key.name)
         old = seen.get(binding.key) or seen.get(unscoped)
-        if binding.key == macro_key(STACK.name) or (old and parts_of(old)):
+        if binding.key in (macro_key(STACK.name), macro_key(EPOCHS.name)) or (
+            old and parts_of(old)
+        ):
             found.append(position)
         seen[binding.key] = binding
     return found[-200:]  # Each costs a walk over the config, and a real one has a few dozen.
 
 
-def _reason(
-    key: Key, history: Sequence[Binding], read: set[Binding], replaced: Collection[Key]
-) -> str:
-    if key in replaced:
+def _reason(key: Key, history: Sequence[Binding], read: set[Binding], replaced: Replaced) -> str:
+    if replaced.get(key) == STACK:
         return " STACK gives it: change the stack, or set STACK to None."
+    if key in replaced:
+        return " NUM_EPOCHS gives it: change that, or set it to None."
     if not key.target:
         if users := dict.fromkeys(b.key.short for b in history if Macro(key.name) in parts_of(b)):
             has_experts = any(b.key.short.startswith("Experts.") for b in read)

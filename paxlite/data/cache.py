@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from paxlite.data import encoding, kinds, readers, row_index, shards, tfds, token_files
+from paxlite.data.chat.tokenizer import ChatTokenizer
 from paxlite.data.row_index import RowIndex
 from paxlite.data.shards import Shard, Stretch
 from paxlite.data.tokenizers import Tokenizer
@@ -33,10 +34,14 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 @dataclasses.dataclass(frozen=True)
 class Cache:
     folder: Path
-    tokenizer: Tokenizer
-    text_field: str
+    chat: ChatTokenizer
+    text_field: str | None
     data_format: kinds.Format | None
     vocab_size: int
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.chat.plain
 
     def find(self, file: Path) -> Shard | None:
         """The file's shard, if there is a whole one."""
@@ -90,6 +95,8 @@ class Cache:
             identity += [self.tokenizer.fingerprint, self.text_field]
             if self.tokenizer.vocab_size > self.vocab_size:  # The shard is checked against it.
                 identity.append(self.vocab_size)
+            if self.chat.fingerprint and not kind.is_text:
+                identity.append(self.chat.fingerprint)
         for path in (file, *token_files.companions(file)):
             try:
                 status = path.stat()
@@ -150,7 +157,7 @@ class Cache:
                 shards.write_pointer(folder, file, found, _reporting(content, stream, advance))
             else:
                 documents = readers.documents(file, stream, self.text_field, self.data_format)
-                batches = encoding.encode(documents, self.tokenizer, pool, ahead=cores)
+                batches = encoding.encode(documents, self.chat, pool, ahead=cores)
                 batches = _reporting(self._within_vocabulary(file, batches), stream, advance)
                 shards.write(folder, batches, self.tokenizer.vocab_size)
 

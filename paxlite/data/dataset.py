@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from paxlite import terminal
 from paxlite.data import cache, files, kinds, sources, tokenizers
+from paxlite.data.chat.tokenizer import ChatTokenizer
 from paxlite.data.mixture import Mixture
+from paxlite.data.row_index import TooLong
 from paxlite.data.rows import OnceInOrder
-from paxlite.data.tokenizers import Tokenizer
 from paxlite.data.windows import Corpus, PackedRows, WholeRows
 from paxlite.errors import Count, InputError, Positive
 
@@ -46,23 +47,25 @@ class Data:
     Attributes:
         vocab_path: a SentencePiece model or a `tokenizer.json`. None gives bytes.
         end_token: the token that ends a document. None gives the tokenizer's own.
-        text_field: the field of a row that holds its text.
+        text_field: the field of a row that holds its text. None: rows are read by their others.
         packed: fill rows with several documents, or else pad them.
         batch_size: the rows of a step, on all devices together.
         percore_batch_size: that, for each device. Give one of the two.
         data_format: that of the files whose names do not say.
+        chat_template: a Jinja file, or 'chatml'. None gives the tokenizer's own.
     """
 
     train_files: Files | Weighted | RandomTokens | None = None
     eval_files: Files | Named | None = None
     vocab_path: str | None = None
     end_token: str | None = None
-    text_field: str = "text"
+    text_field: str | None = "text"
     packed: bool = True
     batch_size: Count | None = None
     percore_batch_size: Positive | None = None
     cache_dir: str | None = None
     data_format: kinds.Format | None = None
+    chat_template: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.eval_files, Mapping):
@@ -79,6 +82,10 @@ class Data:
     def cache_folder(self) -> Path:
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "paxlite")
         return Path(self.cache_dir or usual).expanduser().absolute()
+
+    def tokenizer(self, as_it_is: bool = False) -> ChatTokenizer:
+        plain = tokenizers.load(self.vocab_path, self.end_token, as_it_is)
+        return ChatTokenizer(plain, self.vocab_path, self.chat_template)
 
     def rows_per_step(self, device_count: int) -> int:
         if self.batch_size is not None and self.percore_batch_size is None:
@@ -121,16 +128,34 @@ def _check_sets(sets: Named) -> None:
             )
 
 
+def _losses(too_long: TooLong, examples: int, conversations: int, length: int) -> list[str]:
+    """What rows of this length lose, in words."""
+    losses = []
+    if too_long.examples:
+        losses.append(
+            f"{too_long.examples:,} of {examples:,} examples are longer than MAX_SEQ_LEN, "
+            f"{length}, and are left out. With {too_long.longest_example:,} all would fit."
+        )
+    if too_long.conversations:
+        losses.append(
+            f"{too_long.conversations:,} of {conversations:,} conversations are cut at "
+            f"MAX_SEQ_LEN, {length}. Of those, {too_long.with_nothing_to_count:,} then have "
+            f"nothing to count, and are left out. With {too_long.longest_conversation:,} all "
+            "would fit."
+        )
+    return losses
+
+
 class Dataset:
     """The data, tokenised and checked, for a model with this length and vocabulary."""
 
     def __init__(
-        self, data: Data, length: int, vocab_size: int, tokenizer: Tokenizer | None = None
+        self, data: Data, length: int, vocab_size: int, chat: ChatTokenizer | None = None
     ) -> None:
         self.data, self.length, self.vocab_size = data, length, vocab_size
-        tokenizer = tokenizer or tokenizers.load(data.vocab_path, data.end_token)
+        chat = chat or data.tokenizer()
         self.cache = cache.Cache(
-            data.cache_folder, tokenizer, data.text_field, data.data_format, vocab_size
+            data.cache_folder, chat, data.text_field, data.data_format, vocab_size
         )
 
     def training(self, seed: int) -> Mixture:
@@ -152,19 +177,28 @@ class Dataset:
     def _rows(self, patterns: Files | None, setting: _Setting) -> PackedRows | WholeRows:
         corpus = self._corpus(patterns, setting)
         examples = sum(shard.num_examples for shard in corpus.shards)
-        if self.data.packed and not examples:
+        conversations = sum(shard.num_conversations for shard in corpus.shards)
+        if self.data.packed and not (examples or conversations):
             return PackedRows(corpus, self.length)
         index = self.cache.row_index(corpus, self.length, self.data.packed)
         rows = WholeRows(corpus, self.length, index.bounds)
-        if index.left_out:
-            count = (
-                f"{setting}: {index.left_out:,} of {examples:,} examples are longer than "
-                f"MAX_SEQ_LEN, {self.length}, and are left out. With {index.longest_left_out:,} "
-                "all would fit."
+        losses = _losses(index.too_long, examples, conversations, self.length)
+        if not len(rows):
+            raise InputError(f"{setting}: {' '.join(losses)}", "MAX_SEQ_LEN", setting.macro)
+        for loss in losses:
+            logger.warning("%s: %s", setting, loss)
+        if conversations and self.cache.chat.end_of_turn is None:
+            logger.warning(
+                "%s: the chat template ends no turn with a special token, so generation will not "
+                "know where to stop. CHAT_TEMPLATE = 'chatml' does.",
+                setting,
             )
-            if not len(rows):
-                raise InputError(count, "MAX_SEQ_LEN", setting.macro)
-            logger.warning("%s", count)
+        if conversations and not index.too_long.conversations:
+            logger.info(
+                "%s: %s conversation%s in %s row%s. None is cut, and each has tokens that count.",
+                *(setting, f"{conversations:,}", "s" * (conversations > 1)),
+                *(f"{len(rows):,}", "s" * (len(rows) > 1)),
+            )
         return rows
 
     def _corpus(self, patterns: Files | None, setting: _Setting) -> Corpus:

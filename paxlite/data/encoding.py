@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paxlite.data.chat.conversation import Conversation, text_of
+from paxlite.data.chat.tokenizer import ChatTokenizer
 from paxlite.data.readers import Document, Example
-from paxlite.data.shards import NO_PROMPT, Stretch
-from paxlite.data.tokenizers import Tokenizer
+from paxlite.data.shards import CONVERSATION, NO_PROMPT, Stretch
+from paxlite.data.tokenizers import Tokenizer, shared_length
 
 _PIECE = 1 << 17  # Characters in a piece, and in a batch of short documents.
 _CONTEXT = 512
@@ -28,30 +30,44 @@ class _Piece(NamedTuple):
     text: str
     is_last: bool
     prompt: str | None = None  # Of an example, which is one piece.
+    conversation: Conversation | None = None  # So is that. Its `text` only gives its size.
 
 
 def encode(
-    documents: Iterable[Document], tokenizer: Tokenizer, pool: Executor, ahead: int
+    documents: Iterable[Document], chat: ChatTokenizer, pool: Executor, ahead: int
 ) -> Iterator[Stretch]:
     """The tokens in batches, in order."""
-    pieces = (piece for document in documents for piece in _pieces(document, tokenizer))
+    pieces = (piece for document in documents for piece in _pieces(document, chat.plain))
     pending: collections.deque[Future[Stretch]] = collections.deque()
     for batch in _batches(pieces):
-        pending.append(pool.submit(_encode, batch, tokenizer))
+        pending.append(pool.submit(_encode, batch, chat))
         if len(pending) > ahead:
             yield pending.popleft().result()
     yield from (future.result() for future in pending)
 
 
-def _encode(batch: list[_Piece], tokenizer: Tokenizer) -> Stretch:
-    encoded, prompts = [], []
-    for context, text, is_last, prompt in batch:
-        skipped = len(tokenizer.encode(context)) if context else 0
-        tokens = tokenizer.encode(context + text)[skipped:]
-        encoded.append(_closed(tokens, text, tokenizer) if is_last else tokens)
-        prompts.append(NO_PROMPT if prompt is None else _shared(tokenizer.encode(prompt), tokens))
+def _encode(batch: list[_Piece], chat: ChatTokenizer) -> Stretch:
+    encoded, prompts, uncounted = zip(*(_encode_piece(piece, chat) for piece in batch), strict=True)
     ends, lasts = np.cumsum([len(t) for t in encoded]), [piece.is_last for piece in batch]
-    return Stretch(np.concatenate(encoded), ends[lasts], np.array(prompts)[lasts])
+    return Stretch(
+        np.concatenate(encoded), ends[lasts], np.array(prompts)[lasts], np.concatenate(uncounted)
+    )
+
+
+def _encode_piece(piece: _Piece, chat: ChatTokenizer) -> tuple[np.ndarray, int, np.ndarray]:
+    """Its tokens, and its entries in a stretch's `prompts` and `uncounted`."""
+    context, text, is_last, prompt, conversation = piece
+    if conversation:
+        tokens, is_counted = chat.encode(conversation)
+        return tokens, CONVERSATION, ~is_counted
+    tokenizer = chat.plain
+    skipped = len(tokenizer.encode(context)) if context else 0
+    tokens = tokenizer.encode(context + text)[skipped:]
+    # A token that runs on into the completion is the completion's.
+    length = NO_PROMPT if prompt is None else shared_length(tokenizer.encode(prompt), tokens)
+    if is_last:
+        tokens = _closed(tokens, text, tokenizer)
+    return tokens, length, np.zeros(len(tokens), bool)
 
 
 def _closed(tokens: np.ndarray, text: str, tokenizer: Tokenizer) -> np.ndarray:
@@ -69,12 +85,6 @@ def _closed(tokens: np.ndarray, text: str, tokenizer: Tokenizer) -> np.ndarray:
     return np.concatenate([tokens, missing]) if missing else tokens
 
 
-def _shared(prompt: np.ndarray, whole: np.ndarray) -> int:
-    """How many tokens both start with. One that runs on into the completion is the completion's."""
-    length = min(len(prompt), len(whole))
-    return int(np.argmin([*(prompt[:length] == whole[:length]), False]))
-
-
 def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
     batch, size = [], 0
     for piece in pieces:
@@ -89,6 +99,10 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
     """An empty document has no token to predict, and gives none."""
+    if isinstance(document, Conversation):
+        text = "".join(str(text_of(turn)) for turn in document.turns)
+        yield _Piece("", text, True, conversation=document)
+        return
     if isinstance(document, Example):
         if any(document):
             yield _Piece("", "".join(document), True, document.prompt)

@@ -15,7 +15,7 @@ _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder()
 
 
-def lines(path: Path, stream: BinaryIO, field: str) -> Rows:
+def lines(path: Path, stream: BinaryIO, field: str | None) -> Rows:
     for number, line in text_files.lines(stream, str(path)):
         # Files that were joined with `cat` have a byte-order mark at each joint.
         if line := line.removeprefix("\ufeff").strip():
@@ -30,7 +30,7 @@ def lines(path: Path, stream: BinaryIO, field: str) -> Rows:
             yield f"{path}:{number}", row
 
 
-def array_or_lines(path: Path, stream: BinaryIO, field: str) -> Rows:
+def array_or_lines(path: Path, stream: BinaryIO, field: str | None) -> Rows:
     """People name both `.json`. No row is an array, so the first character tells them apart."""
     if text_files.start(stream, str(path)).startswith("["):
         return _array(_Cursor(path, stream))

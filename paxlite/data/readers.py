@@ -3,16 +3,20 @@
 import bz2
 import gzip
 import io
-import json
+import logging
 import lzma
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from paxlite.data import json_rows, kinds, records, tables, tfds
+from paxlite.data import fields, json_rows, kinds, records, tables, tfds
+from paxlite.data.chat import conversation
+from paxlite.data.chat.conversation import Conversation
 from paxlite.errors import InputError
 from paxlite.storage import text_files
+
+logger = logging.getLogger(__name__)
 
 
 class Example(NamedTuple):
@@ -22,10 +26,11 @@ class Example(NamedTuple):
     completion: str
 
 
-Document = Iterable[str] | Example  # Text in parts, so that a long one is never in memory at once.
+# Text comes in parts, so that a long one is never in memory at once.
+Document = Iterable[str] | Example | Conversation
 
-# Each is given a file's path, its unpacked bytes, and the field that is wanted.
-_READERS: dict[str, Callable[[Path, BinaryIO, str], json_rows.Rows]] = {
+# Each is given a file's path, its unpacked bytes, and `TEXT_FIELD`.
+_READERS: dict[str, Callable[[Path, BinaryIO, str | None], json_rows.Rows]] = {
     "jsonl": json_rows.lines,
     "json": json_rows.array_or_lines,
     "csv": tables.commas,
@@ -37,11 +42,12 @@ _READERS: dict[str, Callable[[Path, BinaryIO, str], json_rows.Rows]] = {
 }
 _MAY_BE_TEXT = (".txt", ".text")  # But people keep rows in them too.
 _JSON_LINE = re.compile(r'\{\s*"[^"\n]*"\s*:.*(\}[^\S\n]*\n|\Z)')
+_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 _JSON_ARRAY = re.compile(r'\[\s*\{\s*"[^"\n]*"\s*:')
 
 
 def documents(
-    path: Path, stream: BinaryIO, field: str, data_format: kinds.Format | None = None
+    path: Path, stream: BinaryIO, field: str | None, data_format: kinds.Format | None = None
 ) -> Iterator[Document]:
     """The documents of the file `path`, which is open as `stream`. `field` holds a row's text."""
     kind = kinds.of(path, data_format)
@@ -61,10 +67,11 @@ def documents(
     count = 0
     for place, row in _READERS[str(kind.format)](path, stream, field):
         count += 1
-        if isinstance(row, dict) and field not in row and row.keys() >= set(Example._fields):
-            yield Example(*(_text(row, part, place) for part in Example._fields))
-        else:
-            yield (_text(row, field, place),)
+        shapes = _shapes_of(row, field, place)
+        document = _document(row, shapes[0], place, is_text_field=shapes[0] == (field,))
+        if count == 1 and not isinstance(document, Conversation):
+            _warn_of_conversations(path, row, shapes)
+        yield document
     if (listed := tfds.listed_records(path)) not in (None, count):
         raise InputError(
             f"{path} has {count:,} records, but the {tfds.INFO} beside it says {listed:,}. "
@@ -87,7 +94,7 @@ def _unpacked(path: Path, packing: str, stream: Any) -> Any:
     return io.BufferedReader(zstd.ZstdFile(stream, options=any_window))
 
 
-def _apparent_format(path: Path, stream: BinaryIO, field: str) -> kinds.Format | None:
+def _apparent_format(path: Path, stream: BinaryIO, field: str | None) -> kinds.Format | None:
     """Rows that are taken for text would be learnt with their braces and quotes."""
     start = text_files.start(stream, str(path))
     first_line = start.partition("\n")[0]
@@ -101,25 +108,42 @@ def _apparent_format(path: Path, stream: BinaryIO, field: str) -> kinds.Format |
     return None
 
 
-def _text(row: Any, field: str, place: str) -> str:
-    if not isinstance(row, dict) or field not in row:
+def _shapes_of(row: Any, field: str | None, place: str) -> list[fields.Shape]:
+    shapes = fields.shapes_among(row if isinstance(row, dict) else (), field)
+    if not shapes:
         has = f"the fields {list(row)}" if isinstance(row, dict) else "no object"
-        raise InputError(
-            f"{place}: this row has {has}, and no {field!r}. Set TEXT_FIELD to the field that "
-            "holds the text, or give the row a 'prompt' and a 'completion'."
+        raise InputError(f"{place}: this row has {has}, {fields.lacks(field)}")
+    # A table whose rows are of several kinds gives each row every field.
+    return [shape for shape in shapes if all(row[name] is not None for name in shape)] or shapes
+
+
+def _document(row: Any, shape: fields.Shape, place: str, is_text_field: bool) -> Document:
+    if shape == fields.EXAMPLE:
+        if isinstance(row["prompt"], list):
+            raise InputError(
+                f"{place}: 'prompt' is a list, not a string. If it holds turns, join them and the "
+                "completion's as 'messages'."
+            )
+        return Example(*(fields.text(row[name], repr(name), place) for name in shape))
+    value = row[shape[0]]
+    has_turns = isinstance(value, list) and any(isinstance(turn, dict) for turn in value)
+    if is_text_field and not has_turns:
+        return (fields.text(value, repr(shape[0]), place),)
+    return conversation.read(row, shape, place)
+
+
+def _warn_of_conversations(path: Path, row: Any, shapes: list[fields.Shape]) -> None:
+    text = row[shapes[0][0]]
+    if isinstance(text, str) and _TURNS.match(text):
+        logger.warning(
+            "In %s, %r is read as text, though it looks like turns. To read it as a conversation, "
+            "name it 'messages', and set TEXT_FIELD = None.",
+            *(path, shapes[0][0]),
         )
-    text = row[field]
-    if isinstance(text, bytes):
-        text = text.decode(errors="surrogateescape")
-    if not isinstance(text, str):
-        shown = json.dumps(text, default=str)[:40]
-        advice = "Mend or remove the row."
-        if isinstance(text, dict) and "0" in text:
-            advice = "If pandas wrote this, give to_json orient='records'."
-        raise InputError(f"{place}: {field!r} is {shown}, not a string. {advice}")
-    if not text.isascii() and (bad := text_files.SURROGATE.search(text)):
-        raise InputError(
-            f"{place}: {field!r} has a byte that is not UTF-8, or half of a surrogate pair, at "
-            f"character {bad.start() + 1}. Mend or remove the row."
+    elif any(shape in fields.CONVERSATIONS for shape in shapes[1:]):
+        names = " and ".join(map(repr, shapes[0]))
+        way_out = "remove them" if shapes[0] == fields.EXAMPLE else "set TEXT_FIELD = None"
+        logger.warning(
+            "The rows of %s are read by their %s. To read their conversations, %s.",
+            *(path, names, way_out),
         )
-    return text

@@ -8,12 +8,12 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from paxlite.data import tfds
+from paxlite.data import fields, tfds
 from paxlite.data.json_rows import Rows
 from paxlite.errors import InputError, blamed_on_file
 
 
-def parquet(path: Path, stream: Any, field: str) -> Rows:
+def parquet(path: Path, stream: Any, field: str | None) -> Rows:
     try:
         from pyarrow.parquet import ParquetFile
     except ImportError as error:
@@ -23,22 +23,29 @@ def parquet(path: Path, stream: Any, field: str) -> Rows:
     with blamed_on_file(path):
         file = ParquetFile(stream, buffer_size=1 << 20, page_checksum_verification=True)
     columns = file.schema_arrow.names
-    wanted = [field] if field in columns else ["prompt", "completion"]
     holds_examples = columns == ["data"] and tfds.shard(path)  # Each as TFRecord would hold it.
-    wanted = columns if holds_examples else wanted
-    if not set(wanted) <= set(columns):
+    wanted = columns if holds_examples else fields.wanted(columns, field)
+    if not wanted:
         yield f"{path}: row 1", dict.fromkeys(columns)
     number = 0
     with blamed_on_file(path):
         for batch in file.iter_batches(256, columns=wanted, use_threads=False):
             for row in batch.to_pylist():
                 number += 1
+                row = {name: _without_nulls(value) for name, value in row.items()}
                 yield f"{path}: row {number}", _example(row["data"]) if holds_examples else row
         if number != file.metadata.num_rows:
             raise EOFError(f"it gives {number} of its {file.metadata.num_rows} rows")
 
 
-def tfrecord(path: Path, stream: Any, field: str) -> Rows:
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every key that any in its place has, as among tools' arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(part) for key, part in value.items() if part is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def tfrecord(path: Path, stream: Any, field: str | None) -> Rows:
     """A record is its length and its bytes, each followed by a checksum."""
     from google_crc32c import value as crc32c
 
@@ -59,7 +66,7 @@ def tfrecord(path: Path, stream: Any, field: str) -> Rows:
         yield place, row
 
 
-def array_record(path: Path, stream: Any, field: str) -> Rows:
+def array_record(path: Path, stream: Any, field: str | None) -> Rows:
     from array_record.python.array_record_module import ArrayRecordReader
 
     reader = ArrayRecordReader(str(path))
@@ -73,17 +80,24 @@ def array_record(path: Path, stream: Any, field: str) -> Rows:
 
 
 def _example(record: bytes) -> dict[str, Any]:
-    """The features of a `tf.train.Example`. One that is not a single string is None."""
+    """The features of a `tf.train.Example`. One that is not a single string is None.
+
+    TFDS writes a list of objects as a feature for each key, such as `messages/role`.
+    """
     from google.protobuf import empty_pb2, unknown_fields
 
     def children(messages: list[bytes], number: int) -> list[bytes]:
         parsed = map(empty_pb2.Empty.FromString, messages)
-        fields = (field for each in parsed for field in unknown_fields.UnknownFieldSet(each))
-        return [field.data for field in fields if field.field_number == number]
+        found = (field for each in parsed for field in unknown_fields.UnknownFieldSet(each))
+        return [field.data for field in found if field.field_number == number]
 
-    row = {}
+    row: dict[str, Any] = {}
+    lists: dict[str, dict[str, list[bytes]]] = {}
     for entry in children(children([record], 1), 1):  # Example.features, then Features.feature.
         (name,) = children([entry], 1)
         strings = children(children(children([entry], 2), 1), 1)  # Feature.bytes_list.value.
         row[name.decode()] = strings[0] if len(strings) == 1 else None
-    return row
+        owner, _, key = name.decode().partition("/")
+        if key and strings:
+            lists.setdefault(owner, {})[key] = strings
+    return lists | row

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from paxlite.data import fields
 from paxlite.data.json_rows import Rows
 from paxlite.errors import InputError
 from paxlite.storage import text_files
 
 _SEPARATORS = (",", "\t", ";", "|")
-_EXAMPLE = ("prompt", "completion")
 _MAX_LINES_ABOVE = 20
 
 
@@ -37,23 +37,25 @@ class _Dialect(NamedTuple):
             return []
 
 
-def commas(path: Path, stream: BinaryIO, field: str) -> Rows:
+def commas(path: Path, stream: BinaryIO, field: str | None) -> Rows:
     return _rows(path, stream, field, _Dialect(",", is_quoted=True))
 
 
-def tabs(path: Path, stream: BinaryIO, field: str) -> Rows:
+def tabs(path: Path, stream: BinaryIO, field: str | None) -> Rows:
     return _rows(path, stream, field, _Dialect("\t", is_quoted=True))
 
 
-def plain_tabs(path: Path, stream: BinaryIO, field: str) -> Rows:
+def plain_tabs(path: Path, stream: BinaryIO, field: str | None) -> Rows:
     """A quotation mark is a character like any other."""
     return _rows(path, stream, field, _Dialect("\t", is_quoted=False))
 
 
-def is_header(line: str, field: str) -> bool:
+def is_header(line: str, field: str | None) -> bool:
     """Whether a line is such a header. One with a space after each comma may as well be prose."""
     dialects = (_dialect_of(line, separator, is_quoted=True) for separator in _SEPARATORS)
-    return any(_columns(each.cells(line), field) for each in dialects if not each.is_spaced)
+    headers = (each.cells(line) for each in dialects if not each.is_spaced)
+    # So may the one word "messages".
+    return any(_columns(h, field) for h in headers if h[1:] or line.strip() != "messages")
 
 
 def _dialect_of(header: str, separator: str, is_quoted: bool) -> _Dialect:
@@ -61,7 +63,7 @@ def _dialect_of(header: str, separator: str, is_quoted: bool) -> _Dialect:
     return _Dialect(separator, is_quoted, is_spaced)
 
 
-def _rows(path: Path, stream: BinaryIO, field: str, usual: _Dialect) -> Rows:
+def _rows(path: Path, stream: BinaryIO, field: str | None, usual: _Dialect) -> Rows:
     csv.field_size_limit(text_files.MAX_LINE_CHARACTERS)
     last_line = 0
 
@@ -75,7 +77,9 @@ def _rows(path: Path, stream: BinaryIO, field: str, usual: _Dialect) -> Rows:
         return
     dialect, header = found
     columns = _columns(header, field)
-    if repeated := [name for name, at in columns.items() if header.count(header[at]) > 1]:
+    taken = fields.shapes_among(columns, field)[0]
+    used = columns if taken in fields.CONVERSATIONS else taken
+    if repeated := [name for name in used if header.count(header[columns[name]]) > 1]:
         raise InputError(f"{path}:{last_line}: two columns are named {repeated[0]!r}. Rename one.")
 
     place, names = f"{path}:{last_line + 1}", [name.lower() for name in header]
@@ -94,7 +98,7 @@ def _rows(path: Path, stream: BinaryIO, field: str, usual: _Dialect) -> Rows:
 
 
 def _header(
-    path: Path, lines: Iterator[str], field: str, usual: _Dialect
+    path: Path, lines: Iterator[str], field: str | None, usual: _Dialect
 ) -> tuple[_Dialect, list[str]] | None:
     """Reads up to the header, or to the end of a file that is blank. A title may come before it."""
     separators = dict.fromkeys([usual.separator, *_SEPARATORS])
@@ -112,22 +116,23 @@ def _header(
     if not above:
         return None
     raise InputError(
-        f"{path}: its first row has the fields {usual.cells(above[0][:300])}, and no {field!r}. "
-        "Set TEXT_FIELD to the column that holds the text, and see that the file has a header, "
-        "with commas, tabs, semicolons or bars as the separator. To read it as one document, set "
-        "DATA_FORMAT = 'text'."
+        f"{path}: its first row has the fields {usual.cells(above[0][:300])}, "
+        f"{fields.lacks(field)} See that the file has a header, with commas, tabs, semicolons or "
+        "bars as the separator. To read it as one document, set DATA_FORMAT = 'text'."
     )
 
 
-def _columns(header: list[str], field: str) -> dict[str, int]:
+def _columns(header: list[str], field: str | None) -> dict[str, int]:
     """Where the wanted fields are. Spreadsheets' users often capitalise them."""
     lowercase = [name.lower() for name in header]
-    for wanted in ((field,), _EXAMPLE):
-        if set(wanted) <= set(header):
-            return {name: header.index(name) for name in wanted}
-        if all(lowercase.count(name.lower()) == 1 for name in wanted):
-            return {name: lowercase.index(name.lower()) for name in wanted}
-    return {}
+    places = {}
+    for name in itertools.chain(*fields.shapes(field), fields.BESIDE_A_CONVERSATION):
+        if name in header:
+            places[name] = header.index(name)
+        # Alone on its line, "Messages" is more likely a title.
+        elif lowercase.count(name.lower()) == 1 and (name == field or any(header[1:])):
+            places[name] = lowercase.index(name.lower())
+    return {name: places[name] for name in fields.wanted(places, field)}
 
 
 def _check_width(cells: list[str], header: list[str], place: str, dialect: _Dialect) -> None:

@@ -1,6 +1,8 @@
 """Tokenizers: bytes, a SentencePiece model alone, or whatever `transformers` makes of a folder."""
 
+import dataclasses
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -104,23 +106,94 @@ class HuggingFace:
         if not found:
             raise _no_end_token(wanted)
         self.end_token = ids[found[0]]
+        # By role, as a chat template is given them.
+        self.special_tokens = {role: name for role, name in resolved.named.items() if name}
+        self.special_tokens["eos_token"] = found[0]
+        added = resolved.content["added_tokens"]
+        self.added_tokens: dict[int, str] = {ids[t["content"]]: t["content"] for t in added}
         self.start, self.closing = tokenizer_json.frame(resolved.content)
         if self.closing[-1:] != (self.end_token,):
             self.closing += (self.end_token,)
-        special = {token["id"] for token in resolved.content["added_tokens"] if token["special"]}
+        special = {token["id"] for token in added if token["special"]}
         self.needed_size = 1 + max(*(set(ids.values()) - special), *self.start, *self.closing, 0)
         digest = hashlib.sha256(serialized.encode()).hexdigest()
         version = tokenizers.__version__.partition(".")[0]  # The two differ on a few texts.
         self.fingerprint = f"{digest} {self.closing} {splits} {version}"
 
     def encode(self, text: str) -> np.ndarray:
-        tokens = self._model.encode(text, **self._options).ids
+        tokens = self.encode_bare(text)
         if self.start and self.start[0] not in tokens[:1]:
             tokens = [*self.start, *tokens]
         return np.array(tokens, np.int64)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._model.decode(list(tokens))
+
+    def encode_bare(self, text: str) -> list[int]:
+        """With no token that the text has not written."""
+        return self._model.encode(text, **self._options).ids
+
+    def spelt(self, tokens: Sequence[int]) -> str:
+        """As `decode`, but with the names of the special tokens."""
+        return self._model.decode(list(tokens), skip_special_tokens=False)
+
+
+def shared_length(one: Sequence[int] | np.ndarray, other: Sequence[int] | np.ndarray) -> int:
+    """How many tokens both start with."""
+    length = min(len(one), len(other))
+    return int(np.argmin(np.append(np.equal(one[:length], other[:length]), False)))
+
+
+def as_json(tokenizer: Tokenizer) -> resolution.Resolved:
+    """Bytes and SentencePiece read a special token's name as plain text, so their files must."""
+    if isinstance(tokenizer, HuggingFace):
+        return tokenizer.resolved
+    if not isinstance(tokenizer, SentencePiece):
+        return resolution.Resolved(_of_bytes(), {}, [], splits_special_tokens=True)
+    model = tokenizer.model
+    if model.kind not in ("UNIGRAM", "BPE"):
+        raise not_convertible(f"it is a {model.kind.lower()} model")
+    content = model.faithful()
+    if tokenizer.start:
+        content = tokenizer_json.with_frame(content, model.named["bos_token"], None)
+    return resolution.Resolved(content, dict(model.named), [], splits_special_tokens=True)
+
+
+def knowing_names(tokenizer: Tokenizer) -> HuggingFace:
+    """The same tokens, where a text can name the special ones, as a chat template does."""
+    if isinstance(tokenizer, HuggingFace):
+        return tokenizer
+    resolved = dataclasses.replace(as_json(tokenizer), splits_special_tokens=False)
+    return HuggingFace(resolved, end_name(resolved, tokenizer))
+
+
+def end_name(resolved: resolution.Resolved, tokenizer: Tokenizer) -> str:
+    names = {index: name for name, index in tokenizer_json.ids(resolved.content).items()}
+    return names[tokenizer.end_token]
+
+
+def _of_bytes() -> tokenizer_json.Json:
+    """GPT-2's way to name each byte by a printable character, with no merges."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    spare = map(chr, itertools.count(256))
+    names = [chr(byte) if byte in printable else next(spare) for byte in range(256)]
+    end = Bytes.end_token
+    names[end] = "<0xFF>"
+    model = tokenizer_json.bpe({name: byte for byte, name in enumerate(names)}, [])
+    level = tokenizer_json.byte_level(use_regex=False)
+    return tokenizer_json.with_added(
+        tokenizer_json.file(model, pre_tokenizer=level, decoder=level),
+        [tokenizer_json.Added(names[end])],
+    )
+
+
+def not_convertible(reason: str) -> InputError:
+    return InputError(
+        f"no tokenizer.json gives the ids of this SentencePiece model: {reason}. Conversations and "
+        "exports need one. To get the weights, export with --gin.VOCAB_PATH=None "
+        "--gin.END_TOKEN=None, then delete the tokenizer's files and set eos_token_id yourself.",
+        "VOCAB_PATH",
+    )
 
 
 def file_of(vocab_path: str) -> Path:

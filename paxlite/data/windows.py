@@ -97,4 +97,6 @@ def _window(shard: Shard, start: int, stop: int) -> _Window:
         prompts = shard.prompts.read(first, first + len(ends))
         for document_start, count in zip([0, *ends], prompts, strict=False):
             is_prompt[document_start : document_start + max(0, count)] = True
+    if shard.uncounted:
+        is_prompt |= shard.uncounted.read(start, stop)
     return _Window(tokens, is_last, is_prompt)

@@ -19,7 +19,7 @@ from flax import traverse_util
 from paxlite.checkpoints import pieces
 from paxlite.checkpoints.manifest import DamagedError, Manifest
 from paxlite.checkpoints.restore import Restorer
-from paxlite.checkpoints.store import SAVE_ADVICE, Store
+from paxlite.checkpoints.store import SAVE_ADVICE, Store, without_base
 from paxlite.data.batch import Batch
 from paxlite.errors import RunError
 from paxlite.experiment import Checkpointing
@@ -120,7 +120,10 @@ class SmallRun:
         experiment, free = self._real.experiment, paths.free_bytes(home)
         if free is None or not experiment.checkpointing.every_n_steps:
             return ""
-        leaves = jax.tree.leaves(self._real.train_step.shapes)
+        shapes, saving = self._real.train_step.shapes, experiment.checkpointing
+        if experiment.model.lora and saving.init_from and not saving.with_base:
+            shapes = without_base(shapes)
+        leaves = jax.tree.leaves(shapes)
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
         figures = f"The run's own take about {size / 1e9:.3g} GB each, of {free / 1e9:.3g} GB free."
         if free < 2 * size:

@@ -139,6 +139,7 @@ class Multimodal(NamedTuple):
         required: the text's fields of which only this value is implemented here.
         idle: the outer fields that text alone does not depend on.
         renamed: from the start of a tensor's name to what it is in the language model alone.
+        prefix: of the language model's modules, once `transformers` has loaded the whole.
         other_tensors: how the names of those that are not the language model's start.
     """
 
@@ -149,6 +150,7 @@ class Multimodal(NamedTuple):
     required: Config
     idle: tuple[str, ...]
     renamed: Mapping[str, str]
+    prefix: str
     other_tensors: tuple[str, ...]
 
     def text_name(self, name: str) -> str:

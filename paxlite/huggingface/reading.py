@@ -40,7 +40,9 @@ MAX_STEPS = 100
 EVAL_INTERVAL_STEPS = 50
 EVAL_STEPS = 8
 CHECKPOINT_EVERY_N_STEPS = 50
-CHECKPOINTS_TO_KEEP = 2"""
+CHECKPOINTS_TO_KEEP = 2
+# NUM_EPOCHS = 3  # In place of MAX_STEPS and DECAY_STEPS.
+# LORA_RANK = 16  # Adapters take a LEARNING_RATE about ten times as high."""
 
 
 def is_published(given: str) -> bool:
@@ -58,11 +60,21 @@ class Published:
             self.family, self.architecture = configs.read(whole)
         except InputError as error:
             raise InputError(f"{self.given}/{CONFIG}: {error}", *macros) from error
-        self.config, self._multimodal = configs.of_text(whole), configs.multimodal(whole)
+        self.config, self.multimodal = configs.of_text(whole), configs.multimodal(whole)
         self._blocks = quantization.blocks_of(whole)
 
+    @property
+    def place(self) -> str:
+        """Its name, or its folder from anywhere."""
+        return self.given if hub.is_name(self.given) else str(self.folder)
+
+    @property
+    def revision(self) -> str | None:
+        """Its commit on the Hub, for which the downloaded folder is named."""
+        return self.folder.name if hub.is_name(self.given) else None
+
     def as_gin(self) -> str:
-        place = self.given if hub.is_name(self.given) else str(self.folder)
+        place = self.place
         lines = [*to_gin.lines(self.architecture), "", f"INIT_FROM = {place!r}"]
         if tokenizers.file_of(place).exists():
             lines.append(f"VOCAB_PATH = {place!r}")
@@ -186,7 +198,7 @@ class Published:
                 )
             with self._reading(file):
                 stored |= tensor_files.listed(self.folder / file)
-        outer = self._multimodal
+        outer = self.multimodal
         if not outer:
             return stored
         of_text = [name for name in stored if not name.startswith(outer.other_tensors)]

@@ -1,14 +1,12 @@
 """Writes any of our tokenizers as a folder from which `transformers` gets the same ids."""
 
-import itertools
 import shutil
 from pathlib import Path
 
 from paxlite.data import tokenizers
 from paxlite.data.tokenizer_files import classes, side_files
 from paxlite.data.tokenizer_files import tokenizer_json as tj
-from paxlite.data.tokenizer_files.resolution import Resolved
-from paxlite.data.tokenizer_files.tokenizer_json import Added, Json
+from paxlite.data.tokenizer_files.tokenizer_json import Json
 from paxlite.data.tokenizers import Tokenizer
 from paxlite.errors import InputError
 from paxlite.huggingface.writing import write_json
@@ -31,16 +29,30 @@ _USUAL = {
 }
 
 
-def write(folder: Path, vocab_path: str | None, tokenizer: Tokenizer, length: int = 0) -> None:
-    """A limit that the tokenizer has on the length of a text is raised to `length`."""
-    resolved, settings = _resolved(tokenizer), dict(_USUAL)
+def write(
+    folder: Path,
+    vocab_path: str | None,
+    tokenizer: Tokenizer,
+    length: int = 0,
+    chat_template: str | None = None,
+) -> None:
+    """Writes the tokenizer's files.
+
+    Args:
+        length: a limit that the tokenizer has on the length of a text is raised to this.
+        chat_template: takes the place of those that the tokenizer has.
+    """
+    resolved, settings = tokenizers.as_json(tokenizer), dict(_USUAL)
     if vocab_path and isinstance(tokenizer, tokenizers.HuggingFace):
         source = tokenizers.file_of(vocab_path)
         carried = side_files.read(source.parent, with_class=False).settings
         settings |= {name: value for name, value in carried.items() if name not in _SPENT}
-        _copy_chat_templates(source.parent, folder)
+        if chat_template is None:
+            _copy_chat_templates(source.parent, folder)
+    if chat_template is not None:
+        settings["chat_template"] = chat_template
 
-    special: Json = resolved.named | {"eos_token": _end_name(resolved, tokenizer)}
+    special: Json = resolved.named | {"eos_token": tokenizers.end_name(resolved, tokenizer)}
     special["additional_special_tokens"] = resolved.extra
     settings |= special
     # With any other class, or none, `transformers` would rebuild the tokenizer in its own way.
@@ -82,7 +94,7 @@ def check(folder: Path, tokenizer: Tokenizer) -> None:
                 "VOCAB_PATH",
                 "END_TOKEN",
             )
-        raise _not_convertible(f"{text!r} would be {theirs}, not {ours}")
+        raise tokenizers.not_convertible(f"{text!r} would be {theirs}, not {ours}")
 
 
 def _probes(tokenizer: Tokenizer) -> list[str]:
@@ -94,38 +106,6 @@ def _probes(tokenizer: Tokenizer) -> list[str]:
     return [*_PROBES, *(f"{s}a{s}b {s} c{s}{s}{s}" for s in symbols)]
 
 
-def _resolved(tokenizer: Tokenizer) -> Resolved:
-    """Bytes and SentencePiece read a special token's name as plain text, so their files must."""
-    if isinstance(tokenizer, tokenizers.HuggingFace):
-        return tokenizer.resolved
-    if isinstance(tokenizer, tokenizers.SentencePiece):
-        model = tokenizer.model
-        if model.kind not in ("UNIGRAM", "BPE"):
-            raise _not_convertible(f"it is a {model.kind.lower()} model")
-        content = model.faithful()
-        if tokenizer.start:
-            content = tj.with_frame(content, model.named["bos_token"], None)
-        return Resolved(content, dict(model.named), [], splits_special_tokens=True)
-    return Resolved(_of_bytes(), {}, [], splits_special_tokens=True)
-
-
-def _of_bytes() -> Json:
-    """GPT-2's way to name each byte by a printable character, with no merges."""
-    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    spare = map(chr, itertools.count(256))
-    names = [chr(byte) if byte in printable else next(spare) for byte in range(256)]
-    end = tokenizers.Bytes.end_token
-    names[end] = "<0xFF>"
-    model = tj.bpe({name: byte for byte, name in enumerate(names)}, [])
-    level = tj.byte_level(use_regex=False)
-    return tj.with_added(tj.file(model, pre_tokenizer=level, decoder=level), [Added(names[end])])
-
-
-def _end_name(resolved: Resolved, tokenizer: Tokenizer) -> str:
-    names = {index: name for name, index in tj.ids(resolved.content).items()}
-    return names[tokenizer.end_token]
-
-
 def _copy_chat_templates(source: Path, folder: Path) -> None:
     templates = [source / name for name in side_files.CHAT_TEMPLATES]
     templates += (source / side_files.CHAT_TEMPLATE_FOLDER).glob("*.jinja")
@@ -133,12 +113,3 @@ def _copy_chat_templates(source: Path, folder: Path) -> None:
         copy = folder / template.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(template, copy)
-
-
-def _not_convertible(reason: str) -> InputError:
-    return InputError(
-        f"no tokenizer.json gives the ids of this SentencePiece model: {reason}. To get the "
-        "weights, export with --gin.VOCAB_PATH=None --gin.END_TOKEN=None, then delete the "
-        "tokenizer's files and set eos_token_id yourself.",
-        "VOCAB_PATH",
-    )

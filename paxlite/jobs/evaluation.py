@@ -83,7 +83,7 @@ def _held_here(by_replica: jax.Array) -> float:
 def evaluate_checkpoint(job: Job) -> dict[str, Any]:
     """Scores the run's newest checkpoint, or with none, `INIT_FROM`. It writes nothing."""
     sets = job.held_out_sets()
-    step, loaded = weights.newest(job)
+    step, loaded, _ = weights.newest(job)
     preflight.run(job)
     scores = score(job, loaded, sets)
     assert scores

@@ -3,11 +3,13 @@
 import logging
 from pathlib import Path
 
-from paxlite.checkpoints import pieces
+from paxlite.checkpoints import adapters, pieces
 from paxlite.data import tokenizers
+from paxlite.data.chat.template_files import DEFAULT
+from paxlite.data.chat.tokenizer import ChatTokenizer
 from paxlite.data.tokenizers import Tokenizer
 from paxlite.errors import InputError
-from paxlite.huggingface import configs, output_folder, vocabularies, writing
+from paxlite.huggingface import configs, output_folder, peft, vocabularies, writing
 from paxlite.huggingface.architecture import Architecture
 from paxlite.huggingface.fields import Config
 from paxlite.huggingface.from_model import architecture_of
@@ -19,28 +21,37 @@ from paxlite.layers import Experts, kernels
 logger = logging.getLogger(__name__)
 
 
-def run(job: Job, output_dir: str, dtype: str | None) -> Path:
-    """The folder appears whole or not at all. Without a `dtype`, the weights keep their own."""
+def run(job: Job, output_dir: str, dtype: str | None, adapter: bool = False) -> Path:
+    """The folder appears whole or not at all. Without a `dtype`, the weights keep their own.
+
+    Adapters are merged into the weights, unless `adapter` asks for them alone.
+    """
     target, data = output_folder.checked(output_dir), job.experiment.data
+    if adapter and not job.experiment.model.lora:
+        raise InputError("--adapter is for a run with LORA_RANK. Leave it out.")
     own = architecture_of(job.experiment.model)
     earlier_length, origin = ancestry.trace(job.experiment.checkpointing.init_from)
     if origin and own.differences(origin.architecture.with_rotary_of(own)):
         origin = None
-    tokenizer: Tokenizer | None = job.tokenizer
+    chat: ChatTokenizer | None = job.chat
     if origin and not data.vocab_path and not _can_be_of_bytes(origin):
-        tokenizer = None
-    config = _config(own, origin, tokenizer)
+        chat = None
+    config = _config(own, origin, chat.plain if chat else None)
     _warn_of_unknown_kernel(job)
     _warn_of_capacity(job)
 
     with output_folder.staged(target) as folder:
-        step, dtype = _write_weights(job, folder, config, dtype)
-        # `transformers` reads the first from version 5, and the second before it.
-        config = config | {"dtype": dtype, "torch_dtype": dtype}
-        if own.rotaries:
-            own_length = ancestry.longest_rows(job.folder, step) if job.folder else 0
-            config = configs.with_context(config, max(own.context, own_length, earlier_length))
-        _write_settings(folder, config, origin, tokenizer, data.vocab_path)
+        if adapter:
+            _write_adapter(job, folder, config, dtype, origin)
+        else:
+            step, dtype = _write_weights(job, folder, config, dtype)
+            # `transformers` reads the first from version 5, and the second before it.
+            config = config | {"dtype": dtype, "torch_dtype": dtype}
+            if own.rotaries:
+                own_length = ancestry.longest_rows(job.folder, step) if job.folder else 0
+                config = configs.with_context(config, max(own.context, own_length, earlier_length))
+            writing.write_json(folder / CONFIG, _with_ends(config, chat.plain) if chat else config)
+        _write_settings(folder, config, origin, chat, data.vocab_path)
     return target
 
 
@@ -100,31 +111,72 @@ def _write_weights(job: Job, folder: Path, config: Config, dtype: str | None) ->
     def write(fill: pieces.Fill, own_dtype: str) -> None:
         """It is called again if a checkpoint fails it, and starts afresh."""
         dtypes.append(dtype or own_dtype)
+        if lora := job.experiment.model.lora:
+            shapes = {pieces.name_of(path): share.shape for path, share in present.items()}
+            fill = adapters.merged(fill, shapes, lora.scale)
         writing.write_tensors(folder, tensors, present, fill, dtypes[-1])
 
     step = weights.newest(job, write).step
     return step, dtypes[-1]
 
 
+def _write_adapter(
+    job: Job, folder: Path, config: Config, dtype: str | None, origin: Published | None
+) -> None:
+    (family, own), lora = configs.read(config), job.experiment.model.lora
+    assert lora
+    if origin and origin.multimodal:  # The adapter is for the model as it was published.
+        family = family._replace(prefix=origin.multimodal.prefix)
+    tensors = list(family.tensors(own))
+    present = pieces.stored_arrays(job.executor.banks, job.train_step.shapes)
+
+    def write(fill: pieces.Fill, own_dtype: str) -> None:
+        peft.write_weights(folder, tensors, present, fill, dtype or "float32")
+
+    base = weights.newest(job, write, with_base=False).base
+    is_published = base and base.step is None
+    base = base.now(job.experiment.checkpointing.init_from) if base and is_published else None
+    if not base:
+        logger.warning(
+            "The adapter's base is no published model. To have one to load it onto, export the "
+            "weights that this run started from."
+        )
+    if origin and origin.architecture.rotaries != own.rotaries:
+        logger.warning("An adapter cannot carry this run's rotary settings. Merged weights do.")
+    named = {"base_model_name_or_path": base and base.place, "revision": base and base.revision}
+    peft.write_config(folder, tensors, present, family, lora, named)
+
+
 def _write_settings(
     folder: Path,
     config: Config,
     origin: Published | None,
-    tokenizer: Tokenizer | None,
+    chat: ChatTokenizer | None,
     vocab_path: str | None,
 ) -> None:
+    """Those for generation, and the tokenizer."""
     context = configs.read(config)[1].context
     old_context = origin.architecture.context if origin else 0
     generation = origin.generation_config if origin else {}
     generation = configs.with_longer_limits(generation, old_context, context)
-    if tokenizer:
-        config, generation = _with_ends(config, tokenizer), _with_ends(generation, tokenizer)
-    writing.write_json(folder / CONFIG, config)
+    if chat:
+        generation = _with_end_of_turn(_with_ends(generation, chat.plain), chat.end_of_turn)
     if generation:
         writing.write_json(folder / GENERATION_CONFIG, generation)
-    if tokenizer:
-        vocabularies.write(folder, vocab_path, tokenizer, context if context > old_context else 0)
+    if chat:
+        tokenizer = chat.tokenizer if chat.chosen else chat.plain
+        template = chat.sources[DEFAULT] if chat.chosen else None
+        length = context if context > old_context else 0
+        vocabularies.write(folder, vocab_path, tokenizer, length, template)
         vocabularies.check(folder, tokenizer)
+
+
+def _with_end_of_turn(generation: Config, token: int | None) -> Config:
+    ends = generation["eos_token_id"]
+    listed = ends if isinstance(ends, list) else [ends]
+    if token is None or token in listed:
+        return generation
+    return generation | {"eos_token_id": [*listed, token]}
 
 
 def _with_ends(config: Config, tokenizer: Tokenizer) -> Config:

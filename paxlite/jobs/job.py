@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from jax.sharding import AbstractDevice
 
-from paxlite.data import tokenizers
+from paxlite.data.chat.tokenizer import ChatTokenizer
 from paxlite.data.dataset import Dataset
 from paxlite.data.mixture import Mixture
 from paxlite.data.rows import Rows
+from paxlite.data.tokenizers import Tokenizer
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.hardware import cluster, mesh
@@ -33,6 +34,7 @@ class Job:
     folder: str | None = None
     checkpoint_step: int | None = None
     called_at: float | None = None  # When a program called for it. None: it is the whole process.
+    lasting: Callable[[int], Experiment] | None = None  # From the steps that `NUM_EPOCHS` makes.
 
     @functools.cached_property
     def grid(self) -> np.ndarray:
@@ -93,9 +95,12 @@ class Job:
         return {name: _agreed(rows, "EVAL_FILES") for name, rows in sets.items()}
 
     @functools.cached_property
-    def tokenizer(self) -> tokenizers.Tokenizer:
-        data = self.experiment.data
-        return tokenizers.load(data.vocab_path, data.end_token, self.takes_tokenizer_as_it_is)
+    def chat(self) -> ChatTokenizer:
+        return self.experiment.data.tokenizer(self.takes_tokenizer_as_it_is)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.chat.plain
 
     @functools.cached_property
     def takes_tokenizer_as_it_is(self) -> bool:
@@ -110,7 +115,7 @@ class Job:
     @functools.cached_property
     def _dataset(self) -> Dataset:
         model = self.experiment.model
-        return Dataset(self.experiment.data, model.max_seq_len, model.vocab_size, self.tokenizer)
+        return Dataset(self.experiment.data, model.max_seq_len, model.vocab_size, self.chat)
 
 
 def _agreed(rows: R, macro: str) -> R:

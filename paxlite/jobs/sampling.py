@@ -25,7 +25,6 @@ from paxlite.layers import (
     kernels,
     stack,
 )
-from paxlite.layers.contract import ModelCall
 from paxlite.layers.dropout import RowDropout
 from paxlite.layers.embedding import TABLE
 from paxlite.layers.experts.layer import ExpertLinear
@@ -51,12 +50,16 @@ class Options:
     max_tokens: int
     temperature: float  # 0 is greedy.
     top_k: int | None
+    chat: bool = False  # Whether the prompt is a user's turn.
 
 
 def run(job: Job, options: Options) -> str:
-    """The prompt and its continuation, which stops early at the end of a document."""
+    """The prompt and its continuation, or the assistant's answer. Either stops at its end."""
     model, tokenizer = job.experiment.model, job.tokenizer
-    prompt = tokenizer.encode(options.prompt).tolist()
+    if options.chat:
+        prompt, ends = job.chat.prompt(options.prompt), (tokenizer.end_token, job.chat.end_of_turn)
+    else:
+        prompt, ends = tokenizer.encode(options.prompt).tolist(), (tokenizer.end_token, None)
     length = min(len(prompt) + options.max_tokens, getattr(model.positions, "max_length", 2**31))
     if not 0 < len(prompt) < length or max(prompt) >= model.vocab_size:
         raise InputError(
@@ -69,9 +72,13 @@ def run(job: Job, options: Options) -> str:
     tokens, random = list(prompt), np.random.default_rng(job.experiment.training.seed)
     while len(tokens) < length:
         token = choose(decoder.logits(tokens)[: tokenizer.vocab_size], options, random)
-        if token == tokenizer.end_token:
+        if token in ends:
             break
         tokens.append(token)
+    if options.chat:
+        if len(tokens) == length:
+            logger.info("The answer is cut off after %d tokens.", length - len(prompt))
+        return tokenizer.decode(tokens[len(prompt) :])
     # A tokenizer may not give the prompt back as it was typed.
     return options.prompt + tokenizer.decode(tokens)[len(tokenizer.decode(prompt)) :]
 
@@ -135,7 +142,7 @@ class Decoder:
     ) -> tuple[jax.Array, Cache | None]:
         block: Any = traced.module
         own = jax.tree.map(lambda weight: weight[layer.row], layer.stacked)
-        call = ModelCall.of(batch).skip(layer.number)
+        call = self._model.call(batch).skip(layer.number)
         kernel = None
         if self._can_cache:
             kernel = _Caching(block.attention.kernel, cache, batch.positions[0, 0], self._length)

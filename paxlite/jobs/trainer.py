@@ -7,11 +7,13 @@ import time
 
 from paxlite.checkpoints import configs, version_1
 from paxlite.checkpoints.manifest import Manifest
+from paxlite.checkpoints.origin import Origin
 from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.checkpoints.store import Store, steps_in
 from paxlite.data.batch import Batch
+from paxlite.errors import InputError
 from paxlite.hardware import accelerators, cluster
-from paxlite.jobs import evaluation, host_room, preflight, weights
+from paxlite.jobs import epochs, evaluation, host_room, preflight, weights
 from paxlite.jobs.job import Job
 from paxlite.optimizer.schedules import WarmupStableDecay
 from paxlite.run import display, wandb_logger
@@ -42,6 +44,7 @@ class Trainer:
         self.step = self.examples = 0  # How many steps have been taken, on how many rows.
         self.saved_step = 0
         self.state: State = {}
+        self.base: Origin | None = None  # What its adapters are for.
 
         self.clock = Clock(job.called_at)
         self.monitor = Monitor(self.training, _ideal_seconds(job), self._report)
@@ -80,8 +83,9 @@ class Trainer:
             if self.stop.reason or self.stop.failure:
                 return self.stop.exit_status()
             if self.step >= self.training.max_steps:
+                end = "NUM_EPOCHS" if self.training.num_epochs else "MAX_STEPS"
                 logger.info(
-                    "This run has finished, at step %d. To go on, raise MAX_STEPS.", self.step
+                    "This run has finished, at step %d. To go on, raise %s.", self.step, end
                 )
                 self.stop.poll()
                 return self.stop.exit_status()
@@ -193,6 +197,7 @@ class Trainer:
             data_fingerprint=self.rows.fingerprint,
             tokenizer_as_it_is=self.job.takes_tokenizer_as_it_is,
             total_tokens=self.monitor.total_tokens,
+            base=self.base,
         )
         with self.clock.spent_on("saving"):
             self.store.save(self.job.executor.banks, self.state, manifest)
@@ -200,19 +205,49 @@ class Trainer:
 
     def _resume(self) -> Manifest | None:
         """Takes the state from the run's own checkpoint, or else the weights from `INIT_FROM`."""
-        job, init_from = self.job, self.job.experiment.checkpointing.init_from
-        restorer = Restorer(job.train_step, job.config)
+        job = self.job
+        restorer = Restorer(job.train_step, job.config, bases=weights.bases(job))
         if restored := restorer.newest(self.folder.checkpoints, job.checkpoint_step):
             self.state, self.examples = restored.state, restored.manifest.examples
             self.step = self.saved_step = restored.manifest.step
-            cluster.on_leader(lambda: self._set_aside_after(restored))
             self._say_what_changed(restored.manifest)
-            self._warn_of_a_late_decay(restored.manifest)
             self._resume_reading(restored.manifest)
+            self._count_steps()
+            self._depend_on(restored.base)
+            cluster.on_leader(lambda: self._set_aside_after(restored))
+            self._warn_of_a_late_decay(restored.manifest)
             return restored.manifest
-        if init_from:
-            self.state = job.train_step.init(weights.initial(job))
+        self._count_steps()
+        if job.experiment.checkpointing.init_from:
+            initial = weights.initial(self.job)
+            self.state = self.job.train_step.init(initial.weights)
+            self._depend_on(initial.base)
+        elif job.experiment.model.lora:
+            logger.warning("INIT_FROM is None, so the adapters' frozen base is random weights.")
         return None
+
+    def _count_steps(self) -> None:
+        self.job = epochs.as_steps(self.job, self.rows, self.step, self.examples)
+        self.training = self.job.experiment.training
+
+    def _depend_on(self, base: Origin | None) -> None:
+        if base and self.job.experiment.checkpointing.with_base:
+            if base.is_left_out and self.step >= self.training.max_steps:
+                raise InputError(
+                    f"this run has finished, so CHECKPOINT_BASE saves nothing, and it still needs "
+                    f"{base.place}. Let it take another step, or keep a merged `paxlite export`.",
+                    "CHECKPOINT_BASE",
+                )
+            base = dataclasses.replace(base, arrays={})
+        elif base and base.is_left_out:
+            logger.info(
+                "Checkpoints hold only the adapters, so this run needs %s to stay as it is. With "
+                "CHECKPOINT_BASE = True it would not.",
+                base.place,
+            )
+        elif base:
+            logger.info("Checkpoints go on holding the base, as the one that was read does.")
+        self.base = base
 
     def _tokens_up_to(self, manifest: Manifest) -> int:
         """A checkpoint that has no count goes by the run's metrics, or else by full rows."""

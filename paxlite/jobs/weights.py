@@ -1,10 +1,13 @@
 """Where weights come from: the run's own checkpoint, another run's, or a published model."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from paxlite.checkpoints import identity
+from paxlite.checkpoints.opened import Bases
+from paxlite.checkpoints.origin import Origin
 from paxlite.checkpoints.pieces import Fill
 from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.data.tokenizers import Bytes
@@ -26,43 +29,56 @@ Take = Callable[[Fill, str], Any]  # Is given the way to read the weights, and t
 class Loaded(NamedTuple):
     step: int
     weights: ByBank  # Empty if a `Take` has had them.
+    base: Origin | None  # Of a model with adapters.
 
 
-def newest(job: Job, take: Take | None = None) -> Loaded:
-    """Those of the run's newest checkpoint, or with none, of `INIT_FROM`. Nothing is written."""
+def newest(job: Job, take: Take | None = None, with_base: bool = True) -> Loaded:
+    """Those of the run's newest checkpoint, or with none, of `INIT_FROM`. Nothing is written.
+
+    Without `with_base`, `take` may read only adapters.
+    """
     restorer = _restorer(job, take, "float32")
+    if not with_base:
+        restorer = dataclasses.replace(restorer, bases=None)
     own = job.folder and restorer.newest(RunFolder(job.folder).checkpoints, job.checkpoint_step)
     if own:
         logger.info("The weights come from %s.", own.path)
         _warn_of_rotary_changes(job, own)
-        return Loaded(own.manifest.step, weights_of(own.state or {}))
+        return Loaded(own.manifest.step, weights_of(own.state or {}), own.base)
     if not job.experiment.checkpointing.init_from:
         raise InputError(
             f"there is no checkpoint{f' in {job.folder}' if job.folder else ''}. "
             "Give the --job_log_dir of a run that has one, or set INIT_FROM."
         )
-    return Loaded(0, initial(job, take))
+    return initial(job, take)
 
 
-def initial(job: Job, take: Take | None = None) -> ByBank:
+def initial(job: Job, take: Take | None = None) -> Loaded:
     """Those that `INIT_FROM` names."""
     source: Any = job.experiment.checkpointing.init_from
     cluster.on_leader(lambda: hub.check_exists(source, "INIT_FROM"))
     if cluster.on_leader(lambda: is_published(source)):
         published = cluster.together(lambda: _fitting(job, Published(source, "INIT_FROM")))
         dtype = cluster.together(lambda: published.dtype)
-        state = _restorer(job, take, dtype).taken(published.fill)
+        origin = Origin(source, published.place, published.revision)
+        state, base = _restorer(job, take, dtype).started(published.fill, origin)
     else:
         restored = _restorer(job, take, "float32").of_other_run(source)
         _warn_of_rotary_changes(job, restored)
-        source, state = restored.path, restored.state
+        source, state, base = restored.path, restored.state, restored.base
     logger.info("The weights come from %s.", source)
-    return weights_of(state or {})
+    return Loaded(0, weights_of(state or {}), base)
+
+
+def bases(job: Job) -> Bases:
+    return Bases(lambda place: Published(place).fill, job.experiment.checkpointing.init_from)
 
 
 def _restorer(job: Job, take: Take | None, dtype: str) -> Restorer:
     with_dtype = (lambda fill: take(fill, dtype)) if take else None
-    return Restorer(job.train_step, job.config, weights_only=True, take=with_dtype)
+    return Restorer(
+        job.train_step, job.config, weights_only=True, take=with_dtype, bases=bases(job)
+    )
 
 
 def _warn_of_rotary_changes(job: Job, restored: Restored) -> None:

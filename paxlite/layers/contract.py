@@ -15,8 +15,9 @@ from flax import traverse_util
 from paxlite.data.batch import Batch
 from paxlite.errors import InputError
 from paxlite.hardware.sharding import STREAM, constrain
+from paxlite.layers import lora
 from paxlite.layers.sown import LOADS, LOSSES, METRICS, Sown
-from paxlite.layers.stack import ROW_STREAM, Call
+from paxlite.layers.stack import ROW_STREAM, Call, Weights
 
 # Float32 sums over some of a batch, by their names in the log, such as `losses/balance`.
 Sums = dict[str, jax.Array]
@@ -28,9 +29,15 @@ _NAME = re.compile(r"[\w.\-/ ]{1,100}")
 class ModelCall(Call):
     """A call to the layers of a `LanguageModel`. Its `kwargs` are on offer to each block."""
 
+    lora_scale: float = 1.0
+
     @classmethod
     def of(
-        cls, batch: Batch, first_row: int | jax.Array = 0, key: jax.Array | None = None
+        cls,
+        batch: Batch,
+        first_row: int | jax.Array = 0,
+        key: jax.Array | None = None,
+        lora_scale: float = 1.0,
     ) -> "ModelCall":
         """For `batch`, which starts at `first_row` of the whole batch.
 
@@ -43,13 +50,16 @@ class ModelCall(Call):
             "deterministic": key is None,
         }
         if key is None:
-            return cls(kwargs=offered)
+            return cls(kwargs=offered, lora_scale=lora_scale)
         row_key, stock_key = jax.random.split(key)
         rngs = {ROW_STREAM: row_key, "dropout": jax.random.fold_in(stock_key, first_row)}
-        return cls(kwargs=offered, rngs=rngs)
+        return cls(kwargs=offered, rngs=rngs, lora_scale=lora_scale)
 
     def placed(self, x: jax.Array) -> jax.Array:
         return constrain(x, *STREAM)
+
+    def given(self, weights: Weights) -> Weights:
+        return lora.scaled(weights, self.lora_scale)
 
     def keywords(self, block: nn.Module) -> Mapping[str, Any]:
         """Those that it declares. `**kwargs` gets all but `layer`, which it may not pass on."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import statistics
 from typing import Any
 
@@ -12,13 +13,15 @@ import numpy as np
 
 from paxlite.data.batch import Batch
 from paxlite.errors import Count, InputError, NonNegative, Positive, Size, SmallCount
+from paxlite.layers.contract import ModelCall
 from paxlite.layers.embedding import TABLE, Embedding, Head
 from paxlite.layers.experts.kernels import Problem as ExpertsProblem
 from paxlite.layers.experts.layer import Experts
 from paxlite.layers.kernels import Kernel, Problem
+from paxlite.layers.lora import KERNEL, Lora
 from paxlite.layers.loss import Objective
 from paxlite.layers.stack import Weights
-from paxlite.layers.traced import Part, Trace, TracedBlock, shapes_of, size_of
+from paxlite.layers.traced import Part, Path, Trace, TracedBlock, shapes_of, size_of
 
 _EMBEDDING, _LAYERS, _HEAD, _DROPOUT = range(4)  # What each use folds into the model's key.
 
@@ -37,6 +40,7 @@ class LanguageModel:
         logits_soft_cap: the logits are `cap * tanh(logits / cap)`.
         embedding_scale: multiplies the tokens' rows of the table, before positions are added.
         z_loss: the weight of the squared log-sum-exp of the logits in what is minimised.
+        lora_rank, lora_alpha, lora_targets: those of `Lora`. With a rank, only adapters train.
     """
 
     block: nn.Module | tuple[nn.Module, ...]
@@ -54,8 +58,14 @@ class LanguageModel:
     logits_soft_cap: Positive | None = None
     embedding_scale: Positive = 1.0
     z_loss: NonNegative = 0.0
+    lora_rank: SmallCount | None = None
+    lora_alpha: Positive | None = None
+    lora_targets: str | tuple[str, ...] | None = None
 
-    not_the_model = ("init_std", "max_seq_len", "dtype", "loss_slice_tokens", "z_loss")
+    not_the_model = (
+        *("init_std", "max_seq_len", "dtype", "loss_slice_tokens", "z_loss"),
+        *("lora_rank", "lora_alpha", "lora_targets"),  # A checkpoint's adapters are compared apart.
+    )
 
     def __post_init__(self) -> None:
         if not self.pattern:
@@ -76,13 +86,24 @@ class LanguageModel:
             )
 
     def of_one_block(self, num_layers: int) -> "LanguageModel":
-        """With the commonest block in every layer. It keeps what has been traced of that."""
-        block = statistics.mode(map(self.traced_at, range(self.num_layers)))
+        """With the commonest block in every layer, and no adapters. It keeps what is traced."""
+        block = statistics.mode(map(self._plain_at, range(self.num_layers)))
         other = dataclasses.replace(
-            self, block=block.module, first_blocks=(), num_layers=num_layers
+            self, block=block.module, first_blocks=(), num_layers=num_layers, lora_rank=None
         )
         object.__setattr__(other, "_traced", [block])
         return other
+
+    def without_adapters(self) -> "LanguageModel":
+        if not self.lora_rank:
+            return self
+        other = dataclasses.replace(self, lora_rank=None)
+        object.__setattr__(other, "_traced", self._traced)
+        return other
+
+    @property
+    def lora(self) -> Lora | None:
+        return Lora(self.lora_rank, self.lora_alpha, self.lora_targets) if self.lora_rank else None
 
     @property
     def pattern(self) -> tuple[nn.Module, ...]:
@@ -92,7 +113,27 @@ class LanguageModel:
         return self.traced_at(index).module
 
     def traced_at(self, index: int) -> TracedBlock:
-        """Layers whose blocks are equal give the same object."""
+        """Layers whose blocks and adapters are equal give the same object."""
+        return self._adapted[index] if self.lora_rank else self._plain_at(index)
+
+    def linears_at(self, index: int) -> dict[str, Path]:
+        """The projections that can take an adapter, by the paths of their kernels in the model."""
+        linears = self._plain_at(index).linears
+        return {"/".join(("layers", str(index), *linear, KERNEL)): linear for linear in linears}
+
+    @functools.cached_property
+    def _adapted(self) -> list[TracedBlock]:
+        """Each layer's."""
+        lora, adapted = self.lora, functools.cache(dataclasses.replace)
+        assert lora
+        is_target = lambda path: any(re.search(each, path) for each in lora.expressions)
+        blocks = []
+        for index in range(self.num_layers):
+            targets = tuple(own for path, own in self.linears_at(index).items() if is_target(path))
+            blocks.append(adapted(self._plain_at(index), adapted=targets, rank=lora.rank))
+        return blocks
+
+    def _plain_at(self, index: int) -> TracedBlock:
         first = len(self.first_blocks)
         return self._traced[index if index < first else first + (index - first) % len(self.pattern)]
 
@@ -107,7 +148,7 @@ class LanguageModel:
 
     @property
     def distinct_blocks(self) -> list[TracedBlock]:
-        return list(dict.fromkeys(self._traced[: self.num_layers]))
+        return list(dict.fromkeys(map(self.traced_at, range(self.num_layers))))
 
     @functools.cached_property
     def embedding(self) -> Embedding:
@@ -128,13 +169,13 @@ class LanguageModel:
 
     def init_head(self, key: jax.Array) -> Weights:
         """The head's own weights. With tied embeddings it borrows its table."""
-        return self._own(self._init_head_and_table(key))
+        return self.own_of_head(self._init_head_and_table(key))
 
     def _init_head_and_table(self, key: jax.Array) -> Weights:
         x = jnp.zeros((1, self.max_seq_len, self.model_dims), self.dtype)
         return self.head.init(jax.random.fold_in(key, _HEAD), x)["params"]
 
-    def _own(self, head: Weights) -> Weights:
+    def own_of_head(self, head: Weights) -> Weights:
         return {k: w for k, w in head.items() if k != TABLE or not self.tie_embeddings}
 
     def layers_key(self, key: jax.Array) -> jax.Array:
@@ -142,6 +183,12 @@ class LanguageModel:
 
     def dropout_key(self, key: jax.Array, step: int | jax.Array) -> jax.Array:
         return jax.random.fold_in(jax.random.fold_in(key, _DROPOUT), step)
+
+    def call(
+        self, batch: Batch, first_row: int | jax.Array = 0, key: jax.Array | None = None
+    ) -> ModelCall:
+        """The call to its layers."""
+        return ModelCall.of(batch, first_row, key, self.lora.scale if self.lora else 1.0)
 
     def embed(self, weights: Weights, batch: Batch) -> jax.Array:
         x_BTD: Any = self.embedding.apply({"params": weights}, batch.tokens, batch.positions)
@@ -162,7 +209,7 @@ class LanguageModel:
     @property
     def head_shapes(self) -> Weights:
         """Of its own weights."""
-        return self._own(self.head_trace.shapes)
+        return self.own_of_head(self.head_trace.shapes)
 
     @property
     def parts(self) -> list[Part]:

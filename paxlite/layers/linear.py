@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from paxlite.layers import eight_bits
+from paxlite.hardware.sharding import WITHIN_A_LAYER, constrain
+from paxlite.layers import eight_bits, lora
 from paxlite.layers.derivatives import Arrays, with_backward
 from paxlite.layers.eight_bits import ProductDtype
 
@@ -61,7 +62,10 @@ def product(
 
 
 class Linear(nn.Module):
-    """`x @ kernel + bias`, with float32 weights, computed in the dtype of `x`."""
+    """`x @ kernel + bias`, with float32 weights, computed in the dtype of `x`.
+
+    If its weights include an adapter, `x @ lora_a @ lora_b` is added.
+    """
 
     input_dims: int
     output_dims: int
@@ -70,18 +74,23 @@ class Linear(nn.Module):
     init_std: float
     product_dtype: ProductDtype | None
 
-    product_weights = ("kernel",)
+    product_weights = (lora.KERNEL,)
 
     def setup(self) -> None:
         shape = (self.input_dims, self.output_dims)
-        self.kernel = self.param("kernel", matrix_init(self.init_std, *self.axes), shape)
+        self.kernel = self.param(lora.KERNEL, matrix_init(self.init_std, *self.axes), shape)
         zeros: Any = nn.with_logical_partitioning(nn.initializers.zeros, self.axes[1:])
         self.bias = self.param("bias", zeros, shape[1:]) if self.use_bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.add_bias(_by_kernel(x, self.kernel, self.product_dtype))
+        return self.finish(x, _by_kernel(x, self.kernel, self.product_dtype))
 
-    def add_bias(self, y: jax.Array) -> jax.Array:
+    def finish(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """Adds the adapter's product and the bias to `y`, which is `x @ kernel`."""
+        if self.has_variable("params", lora.A):
+            narrow = _by_kernel(x, self.get_variable("params", lora.A), None)
+            narrow = constrain(narrow, *WITHIN_A_LAYER)
+            y += _by_kernel(narrow, self.get_variable("params", lora.B), None)
         # Added in float32, so that the bias's gradient is summed in float32.
         return y if self.bias is None else (y + self.bias).astype(y.dtype)
 
@@ -102,7 +111,7 @@ def fused(linears: Sequence[Linear], x: jax.Array, groups: int) -> list[jax.Arra
     widths = [linear.output_dims // groups for linear in linears]
     parts = jax.lax.split(y, widths, axis=y.ndim - 1)
     return [
-        linear.add_bias(part.reshape(*rows, -1))
+        linear.finish(x, part.reshape(*rows, -1))
         for linear, part in zip(linears, parts, strict=True)
     ]
 

@@ -71,6 +71,10 @@ class Call:
         """What passes from layer to layer, sharded as it is to be kept."""
         return x
 
+    def given(self, weights: Weights) -> Weights:
+        """A layer's weights, as its block is given them."""
+        return weights
+
     def keywords(self, block: nn.Module) -> Mapping[str, Any]:
         """Those that `block` is given, as the next layer."""
         return self.kwargs
@@ -219,7 +223,8 @@ def _run_layer(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> 
 def _apply_block(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> Result:
     fixed = {"params", sown.INTERMEDIATES}.difference(call.collections)
     options: Any = {"rngs": call.layer_rngs(), "mutable": DenyList(sorted(fixed))}
-    y, written = block.apply({"params": weights}, x, *call.args, **call.keywords(block), **options)
+    variables = {"params": call.given(weights)}
+    y, written = block.apply(variables, x, *call.args, **call.keywords(block), **options)
     _refuse_other_collections(block, written)
     if getattr(y, "shape", None) != x.shape:
         raise InputError(

@@ -9,11 +9,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 
 from paxlite import trees
 from paxlite.data.batch import Batch
 from paxlite.hardware import sharding
-from paxlite.layers import stack
+from paxlite.layers import lora, stack
 from paxlite.layers.attention import SelfAttention
 from paxlite.layers.contract import ModelCall
 from paxlite.layers.experts.layer import ExpertLinear
@@ -81,6 +82,8 @@ class TracedBlock:
     length: int
     width: int
     dtype: np.dtype
+    adapted: tuple[Path, ...] = ()  # Those of its `linears` that have an adapter.
+    rank: int = 0  # Of the adapters.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "checkpoint_names", functools.cache(self.checkpoint_names))
@@ -99,7 +102,10 @@ class TracedBlock:
     def init(self, key: jax.Array, index: int | jax.Array) -> Weights:
         """Its weights as layer `index`. They depend on nothing but that and `key`."""
         x, call = self.blank()
-        return stack.init(self.module, key, x, call.skip(index))
+        weights = stack.init(self.module, key, x, call.skip(index))
+        if not self.adapted:
+            return weights
+        return lora.with_adapters(weights, self.adapted, self.rank, key, index)
 
     def blank(self, key: jax.Array | None = None, rows: int = 1) -> tuple[jax.Array, ModelCall]:
         """An input, and the call that goes with it. With `key`, it is a call in training."""
@@ -132,6 +138,13 @@ class TracedBlock:
                 owner = self.trace.owner_of(key_path)
                 found[trees.name_of(key_path)] = weight, getattr(owner, "used_share", 1)
         return found
+
+    @functools.cached_property
+    def linears(self) -> tuple[Path, ...]:
+        """The projections that can take an adapter."""
+        weights = traverse_util.flatten_dict(self.shapes)
+        owners = (path[:-1] for path in weights if path[-1] == lora.KERNEL)
+        return tuple(path for path in owners if isinstance(self.trace.owners.get(path), Linear))
 
     @functools.cached_property
     def product_dtypes(self) -> frozenset[str | None]:

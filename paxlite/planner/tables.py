@@ -6,10 +6,10 @@ from typing import Any
 from paxlite import terminal
 from paxlite.hardware import accelerators
 from paxlite.hardware.mesh import Shape
-from paxlite.layers.language_model import LanguageModel
 from paxlite.planner.mesh_search import Entry
 from paxlite.planner.plan import Plan
 from paxlite.run import display
+from paxlite.stages.trainee import Trainee
 
 SEARCHED = (
     "PIPELINE_SCHEDULE",
@@ -48,7 +48,7 @@ def as_text(plan: Plan, source: str) -> str:
     )
     speeds = "by measured speeds" if machine.measured else "by assumed speeds (see --machine)"
     lines = [
-        f"{_parameters(model)} on {machine.mesh.total.size} x "
+        f"{_parameters(plan.experiment.trainee)} on {machine.mesh.total.size} x "
         f"{machine.accelerator.kinds[0]}, mesh {machine.mesh.total}; {_schedule(plan)} with "
         f"{settings.num_microbatches} microbatches.",
         f"Bytes for one device, {source}. It has {size(machine.device_memory)}, and "
@@ -116,6 +116,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     return {
         "parameters": plan.experiment.model.num_parameters,
         "active_parameters": plan.experiment.model.active_parameters,
+        "trained_parameters": plan.experiment.trainee.trained_parameters,
         "ici_mesh_shape": plan.machine.mesh.ici._asdict(),
         "dcn_mesh_shape": plan.machine.mesh.dcn._asdict(),
         "schedule": _schedule(plan),
@@ -134,9 +135,11 @@ def as_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _parameters(model: LanguageModel) -> str:
-    total, active = model.num_parameters, model.active_parameters
-    return f"{total:,} parameters" + (f" ({active:,} active)" if active < total else "")
+def _parameters(trainee: Trainee) -> str:
+    total = trainee.model.num_parameters
+    parts = {"active": trainee.model.active_parameters, "trained": trainee.trained_parameters}
+    fewer = ", ".join(f"{count:,} {word}" for word, count in parts.items() if count < total)
+    return f"{total:,} parameters" + (f" ({fewer})" if fewer else "")
 
 
 def _schedule(plan: Plan) -> str:

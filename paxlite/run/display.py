@@ -28,6 +28,8 @@ def stages(executor: Executor, grid: np.ndarray) -> str:
         rows.append([str(stage), where, contents(layout, stage), policy, f"{count:,}"])
     table = terminal.table(["stage", "devices", "layers", "policy"], ["parameters"], rows)
     trained, every = executor.trainee.trained_parameters, model.num_parameters
+    if model.lora:
+        return f"{table}\n{trained:,} are trained, in adapters of rank {model.lora.rank}."
     return table if trained == every else f"{table}\n{trained:,} are trained; the rest are FROZEN."
 
 

@@ -19,7 +19,7 @@ from paxlite.data.batch import Batch
 from paxlite.hardware.compiler_options import Options
 from paxlite.hardware.sharding import BATCH_AXES, constrain, partition_spec
 from paxlite.layers import contract, loss
-from paxlite.layers.contract import ModelCall, Sums
+from paxlite.layers.contract import Sums
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.stack import Weights, take
 from paxlite.stages import loads, references, split_backward
@@ -221,7 +221,7 @@ class LayerPrograms(Programs):
         first_rows = (place.microbatch * replicas + jnp.arange(replicas)) * rows
 
         def one_replica(weights: Weights, x: Any, batch: Batch, first_row: jax.Array) -> Any:
-            call = ModelCall.of(batch, first_row, key).skip(place.first_layer)
+            call = self.model.call(batch, first_row, key).skip(place.first_layer)
             y, sown = self.unit.apply(weights, x, batch, call)
             return y, contract.sums_of(sown, batch) | loads.counted(self.unit.banks, sown)
 

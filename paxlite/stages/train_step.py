@@ -161,6 +161,8 @@ class _Stage:
     def _init(self, seed: jax.Array, given: ByBank | None) -> State:
         key = jax.random.key(seed)
         weights = given or {name: nn.meta.unbox(b.init(key)) for name, b in self.banks.items()}
+        stored = {name: bank.stored for name, bank in self.banks.items()}
+        weights = jax.tree.map(lambda weight, shape: weight.astype(shape.dtype), weights, stored)
         return {
             name: BankState(weights[name], self.step.init_optimizer(bank, weights[name]))
             for name, bank in self.banks.items()

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import flax.linen as nn
 
 from paxlite import trees
+from paxlite.layers import lora
 from paxlite.layers.embedding import TABLE
 from paxlite.layers.experts.router import bias_name
 from paxlite.layers.language_model import LanguageModel
@@ -50,7 +51,7 @@ class Trainee:
         special = expert_weights(model)
         embedding, *layers, head = (
             optimizer.assignment(owner, weights, special[owner])
-            for owner, weights in owners(model).items()
+            for owner, weights in trainable(model).items()
         )
         kind, kinds, has_backward = functools.cache(LayerKind), [], bool(embedding.trained)
         for index, assignment in enumerate(layers):
@@ -104,6 +105,8 @@ class Trainee:
     def difference(self, one: int, other: int) -> str | None:
         """Why two layers cannot be run and updated by one function, if they cannot."""
         a, b = self.layers[one], self.layers[other]
+        if a.block.module is b.block.module and a.block.adapted != b.block.adapted:
+            return "have different adapters by LORA_TARGETS"
         if a.block is not b.block:
             names = f"{a.block.name} and {b.block.name}"
             return f"have different blocks ({names}) by BLOCK and FIRST_BLOCKS"
@@ -120,6 +123,13 @@ def owners(model: LanguageModel) -> dict[str, Weights]:
         **{f"layers/{i}": unboxed[model.traced_at(i)] for i in range(model.num_layers)},
         HEAD: nn.meta.unbox(model.head_shapes),
     }
+
+
+def trainable(model: LanguageModel) -> dict[str, Weights]:
+    """The part of `owners` that is trained unless it is `FROZEN`. With adapters, only they are."""
+    if not model.lora:
+        return owners(model)
+    return {owner: lora.adapters_of(weights) for owner, weights in owners(model).items()}
 
 
 def expert_weights(model: LanguageModel) -> dict[str, ExpertWeights]:

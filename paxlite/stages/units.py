@@ -4,7 +4,7 @@ A unit is what has programs of its own, on one mesh. Its weights lie in banks: o
 in its run's period, with the layers that stand there stacked on a leading axis. A bank has the
 stored form, which the optimizer updates, in float32. The working form is made from a unit's banks
 once a step: cast for the products, unstacked if the layers are unrolled, and gathered if FSDP is to
-do that only once.
+do that only once. Under adapters the base is never updated, so it is stored as it is worked with.
 """
 
 import dataclasses
@@ -22,7 +22,9 @@ from paxlite.hardware import sharding
 from paxlite.layers import Pipeline, Repeat, stack
 from paxlite.layers.experts.router import Router
 from paxlite.layers.in_turn import InTurn
+from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.stack import Call, Result, Weights
+from paxlite.layers.traced import Trace
 from paxlite.optimizer.groups import Assignment
 from paxlite.policy import Policy, on_the_device, spec_of
 from paxlite.stages.layout import Chunk, Layout
@@ -101,7 +103,8 @@ def embedding(trainee: Trainee, settings: Pipelining, stage: int, mesh: Mesh) ->
 
 def head(trainee: Trainee, settings: Pipelining, stage: int, mesh: Mesh) -> Unit:
     model, with_table = trainee.model, trainee.model.head_trace
-    bank = Bank(HEAD, stage, mesh, _placed(model.head_shapes, mesh), trainee.head, model.init_head)
+    stored = model.own_of_head(_stored(with_table, model, mesh))
+    bank = Bank(HEAD, stage, mesh, stored, trainee.head, model.init_head)
     working = _placed(with_table.cast(model.dtype), mesh, settings.gather_weights_once)
     gradients = trees.selected(_placed(with_table.shapes, mesh), trainee.trained_in_head)
     apply: Apply = lambda weights, x: (model.logits(weights[0], x), [{}])
@@ -165,7 +168,7 @@ def _bank(trainee: Trainee, order: Sequence[int], stage: int, mesh: Mesh) -> Ban
         key = trainee.model.layers_key(key)
         return jax.vmap(lambda index: kind.block.init(key, index))(jnp.array(order))
 
-    stored = _stacked(_placed(kind.block.shapes, mesh), len(order))
+    stored = _stacked(_stored(kind.block.trace, trainee.model, mesh), len(order))
     return Bank(
         _name(order), stage, mesh, stored, kind.assignment, init, tuple(order), kind.block.routers
     )
@@ -200,6 +203,10 @@ def _of_banks(
         has_backward=trainee.layers[max(every)].has_backward,
         sums=tuple(sorted(sums)),
     )
+
+
+def _stored(trace: Trace, model: LanguageModel, mesh: Mesh) -> Shapes:
+    return _placed(trace.cast(model.dtype) if model.lora else trace.shapes, mesh)
 
 
 def _name(layers: Sequence[int]) -> str:

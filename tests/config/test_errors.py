@@ -175,12 +175,27 @@ def test_a_macro_that_nothing_uses_is_no_correction(paxlite):
     assert "nothing uses MY_THING. Remove it" in error
 
 
-@pytest.mark.parametrize("field", ["none", "True", "123", "1e3"])
+@pytest.mark.parametrize("field", ["True", "123", "1e3"])
 def test_the_quoting_that_is_suggested_works_in_a_shell(paxlite, field):
     status, _, error = paxlite("config", f"--gin.TEXT_FIELD={field}")
     assert status == 2
     (flag,) = shlex.split(error[error.index("--gin.") :])
     assert f"TEXT_FIELD = '{field}'\n" in paxlite("config", flag)[1]
+
+
+def test_quotes_are_suggested_for_none_where_only_a_string_will_do(paxlite):
+    Path("none").mkdir()
+    Path("none/train.txt").write_text("Some text.")
+    files = ["--gin.TRAIN_FILES=@folder_split()", "--gin.folder_split.split=train"]
+    status, _, error = paxlite("config", *files, "--gin.folder_split.folder=none")
+    assert status == 2
+    (flag,) = shlex.split(error[error.index("--gin.") :])
+    assert "folder = 'none'\n" in paxlite("config", *files, flag)[1]
+
+
+@pytest.mark.parametrize(("typed", "value"), [("none", "None"), ("'none'", "'none'")])
+def test_none_is_a_string_only_in_quotes(paxlite, typed, value):
+    assert f"TEXT_FIELD = {value}\n" in paxlite("config", f"--gin.TEXT_FIELD={typed}")[1]
 
 
 @pytest.mark.parametrize(

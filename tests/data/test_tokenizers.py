@@ -10,6 +10,7 @@ import pytest
 import sentencepiece
 
 from paxlite.data import encoding, tokenizers
+from paxlite.data.chat.tokenizer import ChatTokenizer
 from paxlite.data.readers import Example
 from paxlite.data.tokenizer_files import tokenizer_json
 from paxlite.errors import InputError
@@ -19,7 +20,7 @@ from tests.data.tokenizer_samples import END, IM_END, START, byte_level, folder,
 def encoded(tokenizer, *parts):
     """One document's tokens, as they reach the cache."""
     with ThreadPoolExecutor(2) as pool:
-        stretches = encoding.encode([parts], tokenizer, pool, 2)
+        stretches = encoding.encode([parts], ChatTokenizer(tokenizer, None, None), pool, 2)
         return [int(token) for stretch in stretches for token in stretch.tokens]
 
 
@@ -137,7 +138,9 @@ def test_a_document_has_one_start_and_one_end(starting, template, words, monkeyp
 
 def test_an_example_has_one_start_and_one_end(starting):
     with ThreadPoolExecutor(1) as pool:
-        (stretch,) = encoding.encode([Example("<s>a:", " b</s>")], starting, pool, 1)
+        (stretch,) = encoding.encode(
+            [Example("<s>a:", " b</s>")], ChatTokenizer(starting, None, None), pool, 1
+        )
     tokens = stretch.tokens.tolist()
     assert (tokens.count(*starting.start), tokens.count(starting.end_token)) == (1, 1)
     assert starting.decode(tokens[stretch.prompts[0] :]).strip() == "b"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import sentencepiece
 
+from paxlite.data import tokenizers as ours
 from paxlite.data.tokenizer_files import tokenizer_json as tj
-from paxlite.huggingface import vocabularies
 
 SIZE = 400
 SYMBOLS = ["<|im_end|>", "<sep>", "\n", "--"]
@@ -43,7 +43,7 @@ def pieces(kind):
 
 def byte_level(start=None):
     """A tokenizer.json whose id for a byte is the byte. It splits off digits, as SmolLM's does."""
-    vocab = dict(vocabularies._of_bytes()["model"]["vocab"])
+    vocab = dict(ours._of_bytes()["model"]["vocab"])
     vocab["ÿ"] = vocab.pop("<0xFF>")
     merges = [["Ġ", "Ġ"], ["Ġ", "a"], ["1", "2"]]
     vocab |= {"".join(pair): 256 + index for index, pair in enumerate(merges)}

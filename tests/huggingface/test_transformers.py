@@ -1,7 +1,6 @@
 """Our layers and files against `transformers`, an implementation that we did not write."""
 
 import copy
-import logging
 import os
 import subprocess
 import sys
@@ -65,14 +64,6 @@ LIKE_DEEPSEEK = ["--gin_file=llama.gin", "--gin_file=moe.gin", "--gin.USE_BIAS=F
 LIKE_DEEPSEEK += [f"--gin.{name}={value}" for name, value in LATENT.items()]
 LIKE_DEEPSEEK += ["--gin.Experts.scoring='sigmoid'", "--gin.Experts.shared_experts=1"]
 TOKENS = np.random.default_rng(0).integers(255, size=(1, 24), dtype=np.int32)
-
-
-@pytest.fixture
-def transformers(caplog, monkeypatch):
-    """The library. Whatever it warns of is in `caplog`."""
-    module = pytest.importorskip("transformers")
-    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [caplog.handler])
-    return module
 
 
 def their_logits(model, tokens):
@@ -173,7 +164,7 @@ def test_experts_that_are_saved_joined_are_the_same(name, transformers, paxlite)
     assert tensors_in("out") == tensors_in("apart")
 
 
-def test_the_language_model_is_taken_out_of_a_multimodal_gemma(transformers, paxlite):
+def tiny_multimodal_gemma(transformers):
     import torch
 
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -183,7 +174,11 @@ def test_the_language_model_is_taken_out_of_a_multimodal_gemma(transformers, pax
     whole = transformers.AutoModelForCausalLM.from_config(whole)
     for weight in whole.parameters():
         weight.data += 0.2 * torch.randn(weight.shape)
+    return whole
 
+
+def test_the_language_model_is_taken_out_of_a_multimodal_gemma(transformers, paxlite):
+    whole = tiny_multimodal_gemma(transformers)
     # Its tensors have one name in published files, and another in memory.
     for place, as_published in (("published", True), ("renamed", False)):
         whole.save_pretrained(folder(place, gemma_files()), save_original_format=as_published)

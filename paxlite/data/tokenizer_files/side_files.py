@@ -56,7 +56,7 @@ class SideFiles:
 
 
 def read(folder: Path, with_class: bool) -> SideFiles:
-    with _opened(folder / SETTINGS) as settings:
+    with opened(folder / SETTINGS) as settings:
         side = SideFiles(folder, settings)
         for key, value in settings.items():
             if key.endswith("_token") and key not in ROLES and isinstance(value, str):
@@ -78,13 +78,13 @@ def refusal(file: Path, reason: str) -> InputError:
 
 
 def _read_older_files(side: SideFiles) -> None:
-    with _opened(side.folder / SPECIAL_TOKENS) as special_tokens:
+    with opened(side.folder / SPECIAL_TOKENS) as special_tokens:
         _take_special_tokens(side, special_tokens)
     # `transformers` does not recognise a token here that the settings spell out with its flags.
     spelled_out = {role for role in ROLES if isinstance(side.settings.get(role), dict)}
     named = [side.named.get(role) for role in set(ROLES) - (spelled_out - special_tokens.keys())]
     special = {token.content for token in [*named, *(side.extra or [])] if token}
-    with _opened(side.folder / ADDED_TOKENS) as added_tokens:
+    with opened(side.folder / ADDED_TOKENS) as added_tokens:
         for name, index in added_tokens.items():
             is_special = name in special
             side.numbered[int(index)] = Added(name, is_special, normalized=not is_special)
@@ -100,7 +100,7 @@ def _read_class(side: SideFiles) -> None:
             f"paxlite does not implement its {' or '.join(unknown)}. If you know that the ids are "
             "the same without, remove that from a copy of the folder",
         )
-    with _opened(side.folder / MODEL_CONFIG) as config:
+    with opened(side.folder / MODEL_CONFIG) as config:
         if class_name := side.settings.get("tokenizer_class") or config.get("tokenizer_class"):
             side.class_name = str(class_name).removesuffix("Fast")
         if model_type := config.get("model_type"):
@@ -134,7 +134,7 @@ def _special_list(entries: list[str | Json]) -> list[Added]:
 
 
 @contextlib.contextmanager
-def _opened(file: Path) -> Iterator[Json]:
+def opened(file: Path) -> Iterator[Json]:
     """Its content, or nothing if it is absent. What goes wrong with that is blamed on it."""
     try:
         is_there = file.exists() or file.is_symlink()

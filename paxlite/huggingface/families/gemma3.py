@@ -82,6 +82,7 @@ MULTIMODAL = Multimodal(
         "model.language_model.model.": "model.",
         "model.language_model.": "model.",
     },
+    prefix="model.language_model.",
     other_tensors=(
         *("vision_tower.", "multi_modal_projector."),
         *("model.vision_tower.", "model.multi_modal_projector."),
