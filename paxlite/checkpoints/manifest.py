@@ -34,6 +34,7 @@ class Manifest:
     expressions: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     # By name: each stored array's shape, dtype and checksum.
     arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    chat_template: str | None = None  # The text of the file that `CHAT_TEMPLATE` named.
     lora_scale: float | None = None  # Of its adapters, if it has any.
     base: Origin | None = None  # What they are for, if that came from `INIT_FROM`.
 

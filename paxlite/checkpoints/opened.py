@@ -12,7 +12,7 @@ from paxlite.checkpoints import adapters, arrays, evaluation_weights
 from paxlite.checkpoints.checked import Checked
 from paxlite.checkpoints.damage import DamagedError
 from paxlite.checkpoints.manifest import Manifest
-from paxlite.checkpoints.origin import Origin
+from paxlite.checkpoints.origin import BaseError, Origin
 from paxlite.checkpoints.pieces import Fill, Piece, name_of
 from paxlite.errors import InputError
 from paxlite.storage import paths
@@ -29,13 +29,16 @@ class Bases:
         if origin.step is None:
             return self.published(origin.place)
         path = paths.resolve(origin.place)
-        return Opened(path, Manifest.read(path), Bases(self.published)).merged()
+        # A new `INIT_FROM` that has not led to this checkpoint may lead to its own base.
+        unused = None if self.init_from == origin.init_from else self.init_from
+        return Opened(path, Manifest.read(path), Bases(self.published, unused)).merged()
 
 
 class Opened:
     def __init__(self, path: epath.Path, manifest: Manifest, bases: Bases | None) -> None:
         """Without `bases`, only the arrays that it holds itself can be read."""
         self._path, self._manifest, self.origin = path, manifest, manifest.base
+        self._init_from = bases.init_from if bases else None
         reader = arrays.Reader(path)
         stored_dtype = lambda name: jnp.dtype(manifest.arrays[name]["dtype"])
         self._own = Checked(lambda wanted, holders: reader.fill(wanted), stored_dtype)
@@ -73,11 +76,14 @@ class Opened:
 
     @contextlib.contextmanager
     def _blamed_on_the_base(self) -> Iterator[None]:
-        assert self._manifest.base
+        assert self._manifest.base and self.origin
         try:
             yield
+        except BaseError:  # Of the base's own base.
+            raise
         except InputError as error:
-            raise self._manifest.base.refusal(self._path, str(error)) from error
+            unused = None if self._init_from == self.origin.init_from else self._init_from
+            raise self._manifest.base.refusal(self._path, str(error), unused) from error
 
 
 def as_base(fill: Fill) -> Checked:

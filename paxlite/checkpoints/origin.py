@@ -8,6 +8,10 @@ from paxlite.errors import InputError
 from paxlite.storage import hub, paths
 
 
+class BaseError(InputError):
+    """It is no damage, so no older checkpoint is tried, and none is set aside."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Origin:
     init_from: str  # As the config had it.
@@ -46,13 +50,14 @@ class Origin:
         revision = self.revision if hub.is_name(place) else None
         return dataclasses.replace(self, init_from=init_from, place=place, revision=revision)
 
-    def refusal(self, checkpoint: object, fault: str) -> InputError:
-        """It is no damage, so no older checkpoint is tried, and none is set aside."""
-        advice = "Put that base back, or set the run's INIT_FROM to a copy of it."
+    def refusal(self, checkpoint: object, fault: str, unused: str | None) -> BaseError:
+        """`unused` is a new `INIT_FROM` that led to no base."""
+        advice = "Put that base back, or set INIT_FROM to a copy of it"
+        advice += f", which {unused!r} is not." if unused else "."
         if self.revision:
             advice += f" `hf download {self.place} --revision {self.revision}` fetches one."
         sentence = fault if fault.endswith((".", "?")) else f"{fault}."
-        return InputError(
+        return BaseError(
             f"{checkpoint} holds only adapters, for the base that was at {self.place}. But "
             f"{sentence} Nothing was changed. {advice}"
         )

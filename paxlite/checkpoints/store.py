@@ -39,11 +39,12 @@ def steps_in(folder: epath.Path) -> list[int]:
         return _committed_steps(folder)
 
 
-def newest_manifest(folder: epath.Path) -> Manifest | None:
+def newest_manifest(folder: epath.Path, up_to: int | None = None) -> Manifest | None:
     """That of the newest checkpoint that has a whole one. The arrays are not looked at."""
     for step in reversed(steps_in(folder)):
-        with contextlib.suppress(DamagedError):
-            return Manifest.read(folder / str(step))
+        if up_to is None or step <= up_to:
+            with contextlib.suppress(DamagedError):
+                return Manifest.read(folder / str(step))
     return None
 
 

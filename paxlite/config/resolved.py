@@ -62,7 +62,7 @@ class Config:
         given = self._from_stack | self._from_epochs(steps)
         warmup = self._bindings.latest[macro_key("WARMUP_STEPS")]
         is_used = warmup in self._bindings.read(self._replaced)
-        if is_used and isinstance(warmup.value, int | float) and warmup.value > steps:
+        if is_used and isinstance(warmup.value, int | float) and warmup.value >= steps:
             given[warmup.key] = steps // 10
             logger.warning(
                 "WARMUP_STEPS is %d, but NUM_EPOCHS gives only %d steps. The warm-up takes a tenth "

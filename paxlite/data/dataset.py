@@ -83,9 +83,9 @@ class Data:
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "paxlite")
         return Path(self.cache_dir or usual).expanduser().absolute()
 
-    def tokenizer(self, as_it_is: bool = False) -> ChatTokenizer:
+    def tokenizer(self, as_it_is: bool = False, template_text: str | None = None) -> ChatTokenizer:
         plain = tokenizers.load(self.vocab_path, self.end_token, as_it_is)
-        return ChatTokenizer(plain, self.vocab_path, self.chat_template)
+        return ChatTokenizer(plain, self.vocab_path, self.chat_template, template_text)
 
     def rows_per_step(self, device_count: int) -> int:
         if self.batch_size is not None and self.percore_batch_size is None:

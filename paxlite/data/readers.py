@@ -64,13 +64,13 @@ def documents(
     if is_text:
         yield text_files.parts(stream, str(path))
         return
-    count = 0
+    count, has_warned = 0, False
     for place, row in _READERS[str(kind.format)](path, stream, field):
         count += 1
         shapes = _shapes_of(row, field, place)
         document = _document(row, shapes[0], place, is_text_field=shapes[0] == (field,))
-        if count == 1 and not isinstance(document, Conversation):
-            _warn_of_conversations(path, row, shapes)
+        if not has_warned and not isinstance(document, Conversation):
+            has_warned = _warn_of_conversations(path, row, shapes)
         yield document
     if (listed := tfds.listed_records(path)) not in (None, count):
         raise InputError(
@@ -109,6 +109,10 @@ def _apparent_format(path: Path, stream: BinaryIO, field: str | None) -> kinds.F
 
 
 def _shapes_of(row: Any, field: str | None, place: str) -> list[fields.Shape]:
+    if isinstance(row, list) and row and all(isinstance(turn, dict) for turn in row):
+        raise InputError(
+            f'{place}: this row is a list. If it holds turns, write it as {{"messages": [...]}}.'
+        )
     shapes = fields.shapes_among(row if isinstance(row, dict) else (), field)
     if not shapes:
         has = f"the fields {list(row)}" if isinstance(row, dict) else "no object"
@@ -132,7 +136,8 @@ def _document(row: Any, shape: fields.Shape, place: str, is_text_field: bool) ->
     return conversation.read(row, shape, place)
 
 
-def _warn_of_conversations(path: Path, row: Any, shapes: list[fields.Shape]) -> None:
+def _warn_of_conversations(path: Path, row: Any, shapes: list[fields.Shape]) -> bool:
+    """Returns whether the row has a conversation that is not read as one."""
     text = row[shapes[0][0]]
     if isinstance(text, str) and _TURNS.match(text):
         logger.warning(
@@ -140,10 +145,13 @@ def _warn_of_conversations(path: Path, row: Any, shapes: list[fields.Shape]) -> 
             "name it 'messages', and set TEXT_FIELD = None.",
             *(path, shapes[0][0]),
         )
-    elif any(shape in fields.CONVERSATIONS for shape in shapes[1:]):
+        return True
+    if any(shape in fields.CONVERSATIONS for shape in shapes[1:]):
         names = " and ".join(map(repr, shapes[0]))
         way_out = "remove them" if shapes[0] == fields.EXAMPLE else "set TEXT_FIELD = None"
         logger.warning(
             "The rows of %s are read by their %s. To read their conversations, %s.",
             *(path, names, way_out),
         )
+        return True
+    return False

@@ -50,6 +50,14 @@ def nearest_manifest(run: str | None, init_from: str | None) -> Manifest | None:
     return store.newest_manifest(RunFolder(init_from).checkpoints)
 
 
+def template_text(run: str, step: int | None, file: str) -> str | None:
+    """What `file` held at that step, or at the newest, if it was the run's `CHAT_TEMPLATE`."""
+    manifest = store.newest_manifest(RunFolder(run).checkpoints, up_to=step)
+    if manifest and configs.setting(manifest.config, "paxlite.Data.chat_template") == file:
+        return manifest.chat_template
+    return None
+
+
 def longest_rows(run: str, last_step: int) -> int:
     """The greatest `MAX_SEQ_LEN` of the checkpoints that a run still has, up to a step."""
     checkpoints = RunFolder(run).checkpoints

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from paxlite.checkpoints import adapters, pieces
+from paxlite.checkpoints.origin import Origin
 from paxlite.data import tokenizers
 from paxlite.data.chat.template_files import DEFAULT
 from paxlite.data.chat.tokenizer import ChatTokenizer
@@ -33,7 +34,7 @@ def run(job: Job, output_dir: str, dtype: str | None, adapter: bool = False) -> 
     earlier_length, origin = ancestry.trace(job.experiment.checkpointing.init_from)
     if origin and own.differences(origin.architecture.with_rotary_of(own)):
         origin = None
-    chat: ChatTokenizer | None = job.chat
+    chat: ChatTokenizer | None = job.chat_as_trained
     if origin and not data.vocab_path and not _can_be_of_bytes(origin):
         chat = None
     config = _config(own, origin, chat.plain if chat else None)
@@ -133,18 +134,33 @@ def _write_adapter(
     def write(fill: pieces.Fill, own_dtype: str) -> None:
         peft.write_weights(folder, tensors, present, fill, dtype or "float32")
 
-    base = weights.newest(job, write, with_base=False).base
-    is_published = base and base.step is None
-    base = base.now(job.experiment.checkpointing.init_from) if base and is_published else None
-    if not base:
-        logger.warning(
-            "The adapter's base is no published model. To have one to load it onto, export the "
-            "weights that this run started from."
-        )
+    base = _published_base(job, weights.newest(job, write, with_base=False).base, origin)
     if origin and origin.architecture.rotaries != own.rotaries:
         logger.warning("An adapter cannot carry this run's rotary settings. Merged weights do.")
     named = {"base_model_name_or_path": base and base.place, "revision": base and base.revision}
     peft.write_config(folder, tensors, present, family, lora, named)
+
+
+def _published_base(job: Job, recorded: Origin | None, origin: Published | None) -> Origin | None:
+    """Where the adapter's base lies now. One that has moved is checked before it is named."""
+    if not recorded or recorded.step is not None:
+        logger.warning(
+            "The adapter's base is no published model. To have one to load it onto, export the "
+            "weights that this run started from."
+        )
+        return None
+    base = recorded.now(job.experiment.checkpointing.init_from)
+    if base.place == recorded.place:
+        return base
+    if not origin:
+        raise InputError(
+            f"the adapter is for the base that was at {recorded.place}, but {base.place} is "
+            "another model. Set INIT_FROM to that base, or to a copy of it.",
+            "INIT_FROM",
+        )
+    if base.is_left_out:  # Only then are its checksums kept.
+        weights.check(job)
+    return base
 
 
 def _write_settings(

@@ -98,6 +98,16 @@ class Job:
     def chat(self) -> ChatTokenizer:
         return self.experiment.data.tokenizer(self.takes_tokenizer_as_it_is)
 
+    @functools.cached_property
+    def chat_as_trained(self) -> ChatTokenizer:
+        """With the template's file as the run's checkpoint has it. It may have changed or gone."""
+        from paxlite.jobs import ancestry
+
+        data, text = self.experiment.data, None
+        if self.folder and data.chat_template:
+            text = ancestry.template_text(self.folder, self.checkpoint_step, data.chat_template)
+        return data.tokenizer(self.takes_tokenizer_as_it_is, text)
+
     @property
     def tokenizer(self) -> Tokenizer:
         return self.chat.plain

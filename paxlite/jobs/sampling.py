@@ -55,9 +55,10 @@ class Options:
 
 def run(job: Job, options: Options) -> str:
     """The prompt and its continuation, or the assistant's answer. Either stops at its end."""
-    model, tokenizer = job.experiment.model, job.tokenizer
+    model, chat = job.experiment.model, job.chat_as_trained
+    tokenizer = chat.plain
     if options.chat:
-        prompt, ends = job.chat.prompt(options.prompt), (tokenizer.end_token, job.chat.end_of_turn)
+        prompt, ends = chat.prompt(options.prompt), (tokenizer.end_token, chat.end_of_turn)
     else:
         prompt, ends = tokenizer.encode(options.prompt).tolist(), (tokenizer.end_token, None)
     length = min(len(prompt) + options.max_tokens, getattr(model.positions, "max_length", 2**31))

@@ -196,6 +196,7 @@ class Trainer:
             sources=self.rows.positions(self.examples),
             data_fingerprint=self.rows.fingerprint,
             tokenizer_as_it_is=self.job.takes_tokenizer_as_it_is,
+            chat_template=self.job.chat.file_text,
             total_tokens=self.monitor.total_tokens,
             base=self.base,
         )

@@ -5,10 +5,12 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from paxlite.checkpoints import identity
 from paxlite.checkpoints.opened import Bases
-from paxlite.checkpoints.origin import Origin
-from paxlite.checkpoints.pieces import Fill
+from paxlite.checkpoints.origin import BaseError, Origin
+from paxlite.checkpoints.pieces import Fill, Piece, stored_arrays
 from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.data.tokenizers import Bytes
 from paxlite.errors import InputError
@@ -63,11 +65,28 @@ def initial(job: Job, take: Take | None = None) -> Loaded:
         origin = Origin(source, published.place, published.revision)
         state, base = _restorer(job, take, dtype).started(published.fill, origin)
     else:
-        restored = _restorer(job, take, "float32").of_other_run(source)
+        try:
+            restored = _restorer(job, take, "float32").of_other_run(source)
+        except BaseError as error:  # This run's own `INIT_FROM` cannot name the copy too.
+            raise InputError(
+                f"{error} With a copy, export {source} first, and start from that export."
+            ) from error
         _warn_of_rotary_changes(job, restored)
         source, state, base = restored.path, restored.state, restored.base
     logger.info("The weights come from %s.", source)
     return Loaded(0, weights_of(state or {}), base)
+
+
+def check(job: Job) -> None:
+    """Holds the newest weights to their checksums, with one array in memory at a time."""
+
+    def read_all(fill: Fill, dtype: str) -> None:
+        for path, share in stored_arrays(job.executor.banks, job.train_step.shapes).items():
+            if path[0] == "weights":
+                whole = (slice(None),) * len(share.shape)
+                fill([Piece(path, share.shape, whole, np.empty(share.shape, share.dtype))], 1)
+
+    newest(job, read_all)
 
 
 def bases(job: Job) -> Bases:

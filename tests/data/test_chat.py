@@ -23,6 +23,8 @@ from tests.data.test_readers import example
 from tests.data.tokenizer_samples import folder, pieces
 
 HELLO = {"messages": said(user="Hi", assistant="Hello")}
+NAMES_IT = {"messages": [said(assistant="I will add")[0] | {"tool_calls": [conversations.CALL]}]}
+CALLS_TWICE = {"messages": [{"role": "assistant", "tool_calls": [conversations.CALL] * 2}]}
 CALLS_END_OTHERWISE = (
     "{% for m in messages %}"
     "{{ m.tool_calls | tojson ~ '<s>' if m.tool_calls else m.content ~ '</s>' }}{% endfor %}"
@@ -215,6 +217,41 @@ def test_an_instructions_history_comes_first_and_a_result_may_be_an_object():
     assert (targets(batch), b'{"n": 1}' in bytes(batch.tokens[0].tolist())) == ("b$d$e$", True)
 
 
+@pytest.mark.parametrize("result", [[{"text": "a", "score": 1}], [{"n": 1}], ["a", "b"], [], 2.5])
+def test_a_tools_result_may_be_any_json(result):
+    chat = Data(chat_template="chatml").tokenizer()
+    given, as_text = (
+        encoded(chat, {"messages": said(tool=content, assistant="e")})
+        for content in (result, json.dumps(result))
+    )
+    np.testing.assert_array_equal(given, as_text)
+
+
+def test_a_call_may_be_in_openais_older_form():
+    call = {"role": "assistant", "content": "Wait"}
+    older = [call | {"function_call": conversations.CALL["function"]}, *said(function="3")]
+    newer = [call | {"tool_calls": [conversations.CALL]}, *said(tool="3")]
+    chat = chat_of(conversations.QWEN3)
+    np.testing.assert_array_equal(*(encoded(chat, {"messages": m}) for m in (older, newer)))
+
+
+def test_rows_may_have_been_through_pandas_and_numpy():
+    long = {"messages": said(user="a}\n {" * 9, assistant="b}\n {")}
+    as_array = {"messages": str(np.array(long["messages"])), "system": float("nan")}
+    empty_cell = {"instruction": "c", "input": float("nan"), "output": "d"}
+    assert targets(rows_of(write(Path("a.jsonl"), [as_array, empty_cell]), 256)) == "b}\n {$d$"
+
+
+def test_text_beside_a_conversation_is_warned_of_once_in_whichever_row(caplog):
+    rows_of(write(Path("a.jsonl"), [HELLO, {"text": "a"}, *[HELLO | {"text": "title"}] * 2]))
+    assert caplog.text.count("To read their conversations") == 1
+
+
+def test_a_bare_list_of_turns_is_told_how_to_be_a_row():
+    with pytest.raises(InputError, match=r'a.jsonl:1: this row is a list.*"messages"'):
+        rows_of(write(Path("a.jsonl"), [HELLO["messages"]]))
+
+
 def test_a_row_that_has_text_too_is_text_until_text_field_says_otherwise(caplog):
     file = write(Path("a.jsonl"), [HELLO | {"text": "plain", "chosen": said(assistant="mine")}])
     assert targets(rows_of(file)) == "lain$"
@@ -269,6 +306,8 @@ def test_another_template_gives_other_tokens_from_the_same_cache():
         (said(user="a", assistant=4), "turn 2: its content is 4, not a string"),
         (said(user="\ud800", assistant="b"), "turn 1: its content has a byte that is not UTF-8"),
         (said(user=[{"type": "image"}], assistant="b"), 'turn 1 has a part of the type "image"'),
+        (said(tool=[{"type": "image", "image": "a"}]), 'turn 1 has a part of the type "image"'),
+        (said(user="a", assistant=[]), "turn 2, the assistant's, has no content"),
         ([{"role": "assistant", "tool_calls": [{}]}], "turn 1 calls {}"),
         (said(system="a", user="b"), "this conversation has no assistant turn"),
         ([], "this conversation has no assistant turn"),
@@ -290,13 +329,15 @@ def test_a_bad_row_is_named(turns, message):
         (None, HELLO, r"the tokenizer \(tokenizer\) has no chat template. Set CHAT_TEMPLATE"),
         (conversations.GEMMA, WITH_TOOLS, "fails on it: The user and the model must take turns"),
         ("{% for m in messages %}{{ m.content }}</s>{% endfor %}", WITH_TOOLS, "the tool calls"),
+        ("{% for m in messages %}{{ m.content }}</s>{% endfor %}", NAMES_IT, "the tool calls"),
+        (conversations.LLAMA3, CALLS_TWICE, "the tool calls"),
         (CALLS_END_OTHERWISE, WITH_TOOLS, "does not end turn 2 with '</s>'"),
         ("{{ messages[0].content }}", HELLO, "writes turn 2, the assistant's, 0 times"),
         ("{% include 'a.jsonl' %}", HELLO, "fails on it: no loader"),
         ("{{ raise_exception.__globals__['json'] }}", HELLO, "fails on it: .* is unsafe"),
         ("{{ messages.clear() }}", HELLO, "fails on it: .* is unsafe"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_template_that_will_not_do_is_named_with_the_row(template, row, message):
     vocab_path = conversations.tokenizer_with("tokenizer", template)

@@ -38,7 +38,7 @@ def made(tmp_path_factory):
         assert main(["export", "--job_log_dir=first", "--output_dir=base"]) == 0
         assert main(flags("tuned", **LORA)) == 0
     # A checkpoint names its base by its whole path. With none there, it goes by INIT_FROM.
-    return folder.rename(folder.with_name("moved"))
+    return folder.rename(folder.with_name(f"{folder.name}_moved"))
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_epochs_give_the_last_step_and_the_end_of_the_decay(run):
     more = "--gin.NUM_EPOCHS=3.5", "--gin.BATCH_SIZE=6", "--gin.CHECKPOINT_EVERY_N_STEPS=0"
     log = run("--job_log_dir=tuned", *more, "--gin.WarmupCosine.warmup_steps=10", status=2).log
     assert "the run ends at step 9. But then DECAY_STEPS is 9, before the end of WARMUP" in log
-    log = run("--job_log_dir=tuned", "--gin.WARMUP_STEPS=10").log
+    log = run("--job_log_dir=tuned", "--gin.WARMUP_STEPS=6").log
     assert "NUM_EPOCHS gives only 6 steps. The warm-up takes a tenth" in log
     log = run("--job_log_dir=tuned", "--gin.MAX_STEPS=9", status=2).log
     assert "nothing uses MAX_STEPS. NUM_EPOCHS gives it" in log
@@ -103,8 +103,12 @@ def test_a_base_that_has_changed_or_gone_is_refused_and_a_copy_will_do(run):
     save_file(tensors, "base/model.safetensors")
     log = run(*resume, status=2).log
     assert "now has other values for weights.layers.1.feed_forward.up.kernel. Nothing was" in log
+    alone = "export", "--job_log_dir=tuned", "--adapter", "--output_dir=none"
+    assert "now has other values" in run(*alone, "--gin.INIT_FROM=base", status=2).log
     shutil.rmtree("base")
     assert "holds only adapters, for the base that was at" in run(*resume, status=2).log
+    assert "which './cpy' is not" in run(*resume, "--gin.INIT_FROM=./cpy", status=2).log
+    assert not Path("none").exists()
     assert files("tuned") == before
     run("export", "--job_log_dir=tuned", "--adapter", "--output_dir=adapter")
     run("export", "--job_log_dir=tuned", "--adapter", "--output_dir=b", "--gin.INIT_FROM=copy")
@@ -146,6 +150,18 @@ def test_a_run_that_took_adapters_over_finds_their_base_however_that_run_is_name
     run(*flags("second", **LORA | {"INIT_FROM": "tuned"}))
     for spelt in ("tuned/", "tuned/checkpoints/6"):
         assert loss(run, "--job_log_dir=second", f"--gin.INIT_FROM={spelt}") < 1
+
+
+def test_the_base_of_a_base_may_move(run):
+    run("--job_log_dir=tuned", "--checkpoint_step=3")
+    on_top = flags("second", **LORA | {"INIT_FROM": "tuned", "LORA_RANK": 1, "NUM_EPOCHS": 1})
+    run(*on_top)
+    expected = loss(run, "--job_log_dir=second")
+    Path("base").rename("elsewhere")
+    log = run("eval", "--job_log_dir=second", status=2).log
+    assert (log.count("holds only adapters"), "tuned/checkpoints/6 holds" in log) == (1, True)
+    assert loss(run, "--job_log_dir=second", "--gin.INIT_FROM=elsewhere") == expected
+    assert "start from that export" in run(*flags("third", INIT_FROM="tuned"), status=2).log
 
 
 def test_merged_weights_have_the_same_bits_however_they_are_cut():
@@ -192,6 +208,21 @@ def test_an_export_carries_the_template(run):
     assert run("preview", *flags("first", CHAT_TEMPLATE=None, VOCAB_PATH="base")).out == own
     log = run("export", "--job_log_dir=first", "--adapter", "--output_dir=a", status=2).log
     assert "--adapter is for a run with LORA_RANK" in log
+
+
+def test_an_export_and_a_sample_have_the_templates_file_as_it_was_in_training(run):
+    def exported(name, *more):
+        run("export", "--job_log_dir=first", f"--output_dir={name}", *more)
+        return json.loads(Path(name, "tokenizer_config.json").read_text())["chat_template"]
+
+    trained = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    Path("own.jinja").write_text(trained)
+    run("--job_log_dir=first", "--gin.CHAT_TEMPLATE=own.jinja", "--gin.MAX_STEPS=41")
+    Path("own.jinja").write_text("Edited" + trained)
+    assert exported("a") == trained
+    Path("own.jinja").rename("other.jinja")
+    run("sample", "--job_log_dir=first", "--chat", "--prompt=0?", "--max_tokens=1")
+    assert exported("b", "--gin.CHAT_TEMPLATE=other.jinja") == "Edited" + trained
 
 
 def test_a_preview_marks_what_counts_and_nothing_in_the_text_can(run):

@@ -3,7 +3,8 @@
 import ast
 import contextlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paxlite.data import fields
@@ -15,11 +16,12 @@ SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
 RESULTS = ("tool", "ipython")  # The roles in which a tool answers.
 MAX_TURNS = 2000  # A conversation is rendered once more for each of the assistant's.
 
-_CALL = "function_call"  # ShareGPT's role for a turn in which the assistant only calls tools.
+# ShareGPT's role for a turn that only calls tools, and OpenAI's older key for a call.
+_CALL = "function_call"
 _ROLES = {role: role for role in (SYSTEM, "developer", USER, ASSISTANT, *RESULTS)} | {
     "human": USER,
     **dict.fromkeys(["gpt", "model", _CALL], ASSISTANT),
-    **dict.fromkeys(["observation", "function_response"], "tool"),
+    **dict.fromkeys(["observation", "function", "function_response"], "tool"),
 }
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -33,6 +35,7 @@ class Conversation(NamedTuple):
 
 
 def read(row: Mapping[str, Any], shape: fields.Shape, place: str) -> Conversation:
+    row = {name: None if _is_nan(value) else value for name, value in row.items()}
     if shape == fields.ALPACA:
         given = _of_instruction(row, place)
     else:
@@ -56,13 +59,22 @@ def read(row: Mapping[str, Any], shape: fields.Shape, place: str) -> Conversatio
 
 
 def text_of(turn: Turn) -> Any:
-    """Its content, with the parts of a list joined. A tool's result may be an object."""
+    """Its content, with the parts of a list joined. A tool's result may be any JSON value."""
     content = turn["content"]
-    return "".join(part["text"] for part in content) if isinstance(content, list) else content
+    return "".join(part["text"] for part in content) if _has_parts(content) else content
 
 
 def tools_called(turn: Turn) -> list[str]:
     return [call.get("function", call)["name"] for call in turn.get("tool_calls", ())]
+
+
+def with_tools_named(turn: Turn, names: Sequence[str]) -> Turn:
+    def renamed(call: dict[str, Any], name: str) -> dict[str, Any]:
+        if "function" in call:
+            return call | {"function": call["function"] | {"name": name}}
+        return call | {"name": name}
+
+    return turn | {"tool_calls": list(map(renamed, turn["tool_calls"], names))}
 
 
 def _of_instruction(row: Mapping[str, Any], place: str) -> list[Turn]:
@@ -77,6 +89,24 @@ def _of_instruction(row: Mapping[str, Any], place: str) -> list[Turn]:
         for pair in (*earlier, (request, answer))
         for role, content in zip((USER, ASSISTANT), pair, strict=True)
     ]
+
+
+def _is_nan(value: Any) -> bool:
+    """As pandas has for an empty cell."""
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _has_parts(content: Any) -> bool:
+    """Whether it is a list of parts. A tool may answer with a list of any other things."""
+
+    def is_part(item: Any) -> bool:
+        if not isinstance(item, dict):
+            return False
+        if item.get("type") == "text":
+            return "text" in item
+        return set(item) - {"type"} == {str(item.get("type", "text"))}  # Such as an image.
+
+    return isinstance(content, list) and bool(content) and all(map(is_part, content))
 
 
 def _listed(value: Any, name: str, place: str) -> list[Any]:
@@ -97,7 +127,11 @@ def _listed(value: Any, name: str, place: str) -> list[Any]:
 
 def _parsed(text: str) -> Any:
     """As JSON, or as pandas writes a list into a table. Text that is neither stays as it is."""
-    for parse in (json.loads, ast.literal_eval):
+
+    def as_python(text: str) -> Any:
+        return ast.literal_eval(text.replace("}\n {", "}, {"))  # NumPy prints a line for each.
+
+    for parse in (json.loads, as_python):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text)
     return text
@@ -120,12 +154,14 @@ def _turn(given: Any, place: str) -> Turn:
     turn["role"] = _ROLES[named]
     if named == _CALL and "content" in turn:
         turn["tool_calls"] = _calls_written_in(fields.text(turn.pop("content"), "its value", place))
+    elif older := turn.pop(_CALL, None):
+        turn.setdefault("tool_calls", [{"type": "function", "function": older}])
     if calls := turn.pop("tool_calls", None):  # Some templates take even an empty list for a call.
         turn["tool_calls"] = _checked_calls(_listed(calls, "its tool_calls", place), place)
         turn.setdefault("content", "")
 
-    is_an_object = turn["role"] in RESULTS and isinstance(turn.get("content"), dict)
-    if "content" in turn and not is_an_object:
+    is_words = isinstance(turn.get("content"), str | bytes) or _has_parts(turn.get("content"))
+    if "content" in turn and (is_words or turn["role"] not in RESULTS):
         turn["content"] = _content(turn["content"], place)
     may_be_blank = calls or turn["role"] not in (USER, ASSISTANT)
     if "content" not in turn or not (may_be_blank or text_of(turn).strip()):
@@ -147,7 +183,7 @@ def _content(given: Any, place: str) -> str | list[dict[str, str]]:
             )
         text = part.get("text") if isinstance(part, dict) else part
         parts.append({"type": "text", "text": fields.text(text, "the text of a part", place)})
-    return parts
+    return parts or ""
 
 
 def _calls_written_in(value: str) -> list[Any]:

@@ -17,6 +17,7 @@ from paxlite.data.chat.conversation import (
     Conversation,
     Turn,
     tools_called,
+    with_tools_named,
 )
 from paxlite.data.chat.template import Template, TemplateError
 
@@ -55,7 +56,7 @@ def of_assistant(
             raise TemplateError(
                 f"does not end turn {index + 1} with {closing!r}, as it does others"
             )
-        if not all(name in text[start:stop] for name in tools_called(turn)):
+        if not _writes_calls(template, conversation, index, text[start:stop], mark):
             raise TemplateError(f"leaves out the tool calls of turn {index + 1}")
         yield Span(start, stop + _shared(closing, text[stop : stop + len(closing)]))
 
@@ -88,6 +89,20 @@ def _next_content(
     if index + 1 < len(turns):
         turns[index + 1] = turns[index + 1] | {"content": mark}
     return _shared(text, template.render(turns, conversation.tools))
+
+
+def _writes_calls(
+    template: Template, conversation: Conversation, index: int, written: str, mark: str
+) -> bool:
+    """Whether `written`, the turn at `index`, has each of its calls. Its words may name a tool."""
+    turns = list(conversation.turns)
+    names = tools_called(turns[index])
+    if not names:
+        return True
+    marks = [f"{mark}{number}q" for number in range(len(names))]
+    turns[index] = with_tools_named(turns[index], marks)
+    marked = template.render(turns, conversation.tools)
+    return all(name in written for name in names) and all(each in marked for each in marks)
 
 
 def _shared(one: str, other: str) -> int:

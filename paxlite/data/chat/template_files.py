@@ -20,7 +20,7 @@ _CHATML = r"""
 {%- endif %}
 {%- for turn in messages %}
 {{- '<|im_start|>' ~ turn.role ~ '\n' }}
-{{- turn.content | tojson if turn.content is mapping else turn.content }}
+{{- turn.content if turn.content is string else turn.content | tojson }}
 {%- for call in turn.tool_calls or [] %}
 {%- set called = call.function or call %}
 {{- '<tool_call>{"name": ' ~ called.name | tojson ~ ', "arguments": ' }}

@@ -34,9 +34,21 @@ class Closing(NamedTuple):
 
 
 class ChatTokenizer:
-    def __init__(self, plain: Tokenizer, vocab_path: str | None, chosen: str | None) -> None:
-        """`chosen` is `CHAT_TEMPLATE`. A tokenizer's own is a fault only once it is needed."""
+    def __init__(
+        self,
+        plain: Tokenizer,
+        vocab_path: str | None,
+        chosen: str | None,
+        file_text: str | None = None,
+    ) -> None:
+        """`chosen` is `CHAT_TEMPLATE`. A tokenizer's own is a fault only once it is needed.
+
+        `file_text` is taken in place of what the chosen file holds now.
+        """
         self.plain, self._vocab_path, self.chosen = plain, vocab_path, chosen
+        if chosen and chosen.lower() != CHATML and file_text is None:
+            file_text = template_files.read(chosen)
+        self.file_text = file_text
         self._template = functools.cache(self._compile)
         self._closing = functools.cache(self._find_closing)
         if chosen:
@@ -88,13 +100,13 @@ class ChatTokenizer:
     @functools.cached_property
     def sources(self) -> dict[str, str]:
         """The text of each template, by its name."""
-        if self.chosen and self.chosen.lower() == CHATML:
+        if self.file_text is not None:
+            return {DEFAULT: self.file_text}
+        if self.chosen:
             tokenizer = self.tokenizer
             has_end = CHATML_END in tokenizer.added_tokens.values()
             end = CHATML_END if has_end else tokenizer.special_tokens["eos_token"]
             return {DEFAULT: template_files.chatml(tokenizer.spelt(tokenizer.start), end)}
-        if self.chosen:
-            return {DEFAULT: template_files.read(self.chosen)}
         if self._vocab_path:
             return template_files.of_tokenizer(tokenizers.file_of(self._vocab_path).parent)
         return {}
