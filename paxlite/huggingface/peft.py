@@ -12,10 +12,11 @@ from paxlite.checkpoints.pieces import Fill, Piece, Share
 from paxlite.huggingface import tensor_files
 from paxlite.huggingface.family import Family, Tensor
 from paxlite.huggingface.fields import Config
+from paxlite.huggingface.reading import ADAPTER_CONFIG
 from paxlite.huggingface.writing import write_json
 from paxlite.layers import lora
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+WEIGHTS = "adapter_model.safetensors"
 _WRAPPED = "base_model.model."  # `peft` puts the model this deep within its own.
 
 Present = Mapping[pieces.Path, Share]
@@ -61,7 +62,7 @@ def write_config(
         "bias": "none",
         "inference_mode": True,
     }
-    write_json(folder / CONFIG, config)
+    write_json(folder / ADAPTER_CONFIG, config)
 
 
 def _alpha(settings: lora.Lora, rank: int) -> float:

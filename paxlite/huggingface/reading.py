@@ -24,7 +24,7 @@ from paxlite.storage import hub, paths
 logger = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-GENERATION_CONFIG = "generation_config.json"
+GENERATION_CONFIG, ADAPTER_CONFIG = "generation_config.json", "adapter_config.json"
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # Constants, not weights.
 
 _FINE_TUNING = """
@@ -46,7 +46,8 @@ CHECKPOINTS_TO_KEEP = 2
 
 
 def is_published(given: str) -> bool:
-    return hub.is_name(given) or os.path.exists(os.path.expanduser(Path(given, CONFIG)))
+    files = (os.path.expanduser(Path(given, name)) for name in (CONFIG, ADAPTER_CONFIG))
+    return hub.is_name(given) or any(map(os.path.exists, files))
 
 
 class Published:
@@ -54,7 +55,12 @@ class Published:
         """`given` is a folder or a name. Only its config is read so far."""
         self.given, self._macros = given, macros
         hub.check_exists(given, *macros)
-        self.folder = hub.folder(given, [CONFIG, INDEX, GENERATION_CONFIG], *macros)
+        self.folder = hub.folder(given, [CONFIG, INDEX, GENERATION_CONFIG, ADAPTER_CONFIG], *macros)
+        if (self.folder / ADAPTER_CONFIG).exists() and not (self.folder / CONFIG).exists():
+            raise self._error(
+                "holds a `peft` adapter, not a whole model. Give the run that trained it, or a "
+                "model with the adapter merged in."
+            )
         whole = self._json(CONFIG)
         try:
             self.family, self.architecture = configs.read(whole)

@@ -77,6 +77,21 @@ def test_peft_and_the_merged_export_agree(name, targets, transformers, paxlite, 
         np.testing.assert_allclose(our_logits(job_of("model.gin"), TOKENS), merged, atol=2e-4)
 
 
+def test_an_adapter_given_as_a_model_is_refused_as_one(transformers, paxlite):
+    tiny_random_model(transformers, "gpt2").save_pretrained("model")
+    Path("model.gin").write_text(paxlite("import", "model")[1] + "\nLORA_RANK = 3")
+    export = "export", "--gin_file=model.gin"
+    assert paxlite(*export, "--output_dir=adapter", "--adapter")[0] == 0
+
+    for command in [
+        ("import", "adapter"),
+        (*export, "--output_dir=out", "--gin.INIT_FROM=adapter"),
+    ]:
+        status, _, log = paxlite(*command)
+        assert status == 2
+        assert "adapter holds a `peft` adapter, not a whole model" in log
+
+
 def test_generation_in_transformers_stops_at_the_end_of_a_turn(transformers, paxlite):
     file = write(Path("chat.jsonl"), [{"messages": said(user="Hi", assistant="Yes")}])
     macros = {"VOCAB_PATH": conversations.tokenizer_with("base", None), "CHAT_TEMPLATE": "chatml"}
