@@ -4,7 +4,7 @@
 
 An entry is `lora:STAGES`, `full:STAGES` or `peft:MICROBATCHES`. The settings are those that
 `paxlite import` prints. One stage has two cores, as `peft` does, and two stages are a process on a
-core each. The entries take turns, so that a machine that slows down slows them all.
+core each.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import turns
 
 from paxlite import config
 from paxlite.data.dataset import Dataset
@@ -92,19 +93,10 @@ def measure(entry: str, shared: Path, given: list[str]) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file")
-    parser.add_argument("entries", nargs="*", default=ENTRIES)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=6)
-    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    options, given = parser.parse_intermixed_args(sys.argv[1:split]), sys.argv[split + 1 :]
-
-    results: dict[str, list[Figures]] = {entry: [] for entry in options.entries}
+    options, given = turns.parse(parser, ENTRIES, steps=6)
     with tempfile.TemporaryDirectory() as shared:
         prepare(Path(shared), options.file, options.steps)
-        for _ in range(options.rounds):
-            for entry, runs in results.items():
-                runs.append(measure(entry, Path(shared), given))
-                print(f"{entry}: {runs[-1]}", file=sys.stderr)
+        results = turns.take(options, lambda entry: measure(entry, Path(shared), given))
     print("| entry | seconds a step | range | peak MiB | checkpoint, MB | first loss |")
     print("|---|---|---|---|---|---|")
     for entry, runs in results.items():

@@ -5,7 +5,6 @@
 An entry is a schedule, `one_stage`, `jax`, or `torch:5,3` with a layer split: two counts for 1F1B,
 and four for ZB-V. Flags, such as `--gin_file=bench_moe.gin`, change the model for all of them. Each
 process is pinned to a core of its own, with the same allocator setting, and compiles from nothing.
-The entries take turns, so that a machine that slows down slows them all.
 """
 
 import argparse
@@ -19,6 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+import turns
 
 from paxlite import config
 from paxlite.cli import flags
@@ -115,17 +116,8 @@ def idle_seconds(cores: list[int]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("entries", nargs="*", default=ENTRIES)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=7)
-    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    options, given = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
-
-    results: dict[str, list[Figures]] = {entry: [] for entry in options.entries}
-    for _ in range(options.rounds):
-        for entry, runs in results.items():
-            runs.append(measure(entry, options.steps, given))
-            print(f"{entry}: {runs[-1].step_seconds:.3f} s", file=sys.stderr)
+    options, given = turns.parse(parser, ENTRIES, steps=7)
+    results = turns.take(options, lambda entry: measure(entry, options.steps, given))
     medians = {
         e: Figures(*map(statistics.median, zip(*r, strict=True))) for e, r in results.items()
     }
