@@ -1,6 +1,7 @@
 """Reads a file as documents, by its kind."""
 
 import bz2
+import functools
 import gzip
 import io
 import logging
@@ -44,6 +45,9 @@ _MAY_BE_TEXT = (".txt", ".text")  # But people keep rows in them too.
 _JSON_LINE = re.compile(r'\{\s*"[^"\n]*"\s*:.*(\}[^\S\n]*\n|\Z)')
 _TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 _JSON_ARRAY = re.compile(r'\[\s*\{\s*"[^"\n]*"\s*:')
+_shapes_among = functools.lru_cache(
+    fields.shapes_among
+)  # A file's rows mostly have the same names.
 
 
 def documents(
@@ -113,10 +117,12 @@ def _shapes_of(row: Any, field: str | None, place: str) -> list[fields.Shape]:
         raise InputError(
             f'{place}: this row is a list. If it holds turns, write it as {{"messages": [...]}}.'
         )
-    shapes = fields.shapes_among(row if isinstance(row, dict) else (), field)
+    shapes = _shapes_among(tuple(row) if isinstance(row, dict) else (), field)
     if not shapes:
         has = f"the fields {list(row)}" if isinstance(row, dict) else "no object"
         raise InputError(f"{place}: this row has {has}, {fields.lacks(field)}")
+    if len(shapes) == 1:
+        return shapes
     # A table whose rows are of several kinds gives each row every field.
     return [shape for shape in shapes if all(row[name] is not None for name in shape)] or shapes
 
