@@ -30,7 +30,7 @@ class Bases:
             return self.published(origin.place)
         path = paths.resolve(origin.place)
         # A new `INIT_FROM` that has not led to this checkpoint may lead to its own base.
-        unused = None if self.init_from == origin.init_from else self.init_from
+        unused = origin.unused(self.init_from)
         return Opened(path, Manifest.read(path), Bases(self.published, unused)).merged()
 
 
@@ -82,7 +82,7 @@ class Opened:
         except BaseError:  # Of the base's own base.
             raise
         except InputError as error:
-            unused = None if self._init_from == self.origin.init_from else self._init_from
+            unused = self.origin.unused(self._init_from)
             raise self._manifest.base.refusal(self._path, str(error), unused) from error
 
 

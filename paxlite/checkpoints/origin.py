@@ -50,6 +50,10 @@ class Origin:
         revision = self.revision if hub.is_name(place) else None
         return dataclasses.replace(self, init_from=init_from, place=place, revision=revision)
 
+    def unused(self, init_from: str | None) -> str | None:
+        """`init_from`, if it is a new one that has not led here."""
+        return None if init_from == self.init_from else init_from
+
     def refusal(self, checkpoint: object, fault: str, unused: str | None) -> BaseError:
         """`unused` is a new `INIT_FROM` that led to no base."""
         advice = "Put that base back, or set INIT_FROM to a copy of it"

@@ -137,6 +137,13 @@ def _dealt_out(banks: Sequence[Bank], state: State) -> Iterator[tuple[_Leaf, jax
 Fill = Callable[[list[Piece], int], None]  # Fills pieces that this many local devices will hold.
 
 
+def read_whole(fill: Fill, path: Path, share: Share) -> np.ndarray:
+    """All of one stored array, on the host."""
+    array = np.empty(share.shape, share.dtype)
+    fill([Piece(path, share.shape, (slice(None),) * array.ndim, array)], 1)
+    return array
+
+
 def copy_to_devices(banks: Sequence[Bank], shapes: Mapping[str, BankState], fill: Fill) -> State:
     """A state with these shapes. The host holds one shard of one array at a time."""
 

@@ -148,10 +148,8 @@ class Config:
         return [b.key for b in self._history if b.is_default and b.value == Macro(macro)]
 
     def _from_epochs(self, steps: int) -> dict[Key, Any]:
-        if (
-            Builder(self._bindings, self._names, {}).value(self._bindings.latest[_EPOCHS], Any)
-            is None
-        ):
+        binding = self._bindings.latest[_EPOCHS]
+        if Builder(self._bindings, self._names, {}).value(binding, Any) is None:
             return {}
         keys = macro_key("MAX_STEPS"), *self._wired_to("MAX_STEPS"), macro_key("DECAY_STEPS")
         return dict.fromkeys(keys, steps)

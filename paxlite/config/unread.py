@@ -38,9 +38,8 @@ def _rewirings(history: Sequence[Binding]) -> list[int]:
     for position, binding in enumerate(history):
         unscoped = Key("", binding.key.target, binding.key.name)
         old = seen.get(binding.key) or seen.get(unscoped)
-        if binding.key in (macro_key(STACK.name), macro_key(EPOCHS.name)) or (
-            old and parts_of(old)
-        ):
+        replaces_others = binding.key in (macro_key(STACK.name), macro_key(EPOCHS.name))
+        if replaces_others or (old and parts_of(old)):
             found.append(position)
         seen[binding.key] = binding
     return found[-200:]  # Each costs a walk over the config, and a real one has a few dozen.

@@ -15,6 +15,7 @@ SHAREGPT: Shape = ("conversations",)
 ALPACA: Shape = ("instruction", "output")
 CONVERSATIONS = (MESSAGES, SHAREGPT, ALPACA)
 BESIDE_A_CONVERSATION = ("input", "history", "system", "tools")
+MEND = "Mend or remove the row."
 
 
 def shapes(text_field: str | None) -> list[Shape]:
@@ -50,14 +51,14 @@ def text(value: Any, name: str, place: str) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if not isinstance(value, str):
-        advice = "Mend or remove the row."
+        advice = MEND
         if isinstance(value, dict) and "0" in value:
             advice = "If pandas wrote this, give to_json orient='records'."
         raise InputError(f"{place}: {name} is {shown(value)}, not a string. {advice}")
     if not value.isascii() and (bad := text_files.SURROGATE.search(value)):
         raise InputError(
             f"{place}: {name} has a byte that is not UTF-8, or half of a surrogate pair, at "
-            f"character {bad.start() + 1}. Mend or remove the row."
+            f"character {bad.start() + 1}. {MEND}"
         )
     return value
 

@@ -148,7 +148,7 @@ def _check_width(cells: list[str], header: list[str], place: str, dialect: _Dial
 
 def _advice(dialect: _Dialect) -> str:
     if not dialect.is_quoted:
-        return "Mend or remove the row."
+        return fields.MEND
     quoting = 'Put text that has a separator, a line end or a " in quotes, and write each " twice.'
     plain = " If the file never quotes its fields, set DATA_FORMAT = 'plain_tsv'."
     return quoting + plain if dialect.separator == "\t" else quoting

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paxlite.checkpoints import pieces
-from paxlite.checkpoints.pieces import Fill, Piece, Share
+from paxlite.checkpoints.pieces import Fill, Share
 from paxlite.huggingface import tensor_files
 from paxlite.huggingface.family import Family, Tensor
 from paxlite.huggingface.fields import Config
@@ -92,10 +92,7 @@ def _joined(tensor: Tensor, present: Present, fill: Fill) -> tuple[np.ndarray, n
     """A and B. GPT-2 has q, k and v in one tensor, so their adapters are joined in rank."""
 
     def read(path: pieces.Path) -> np.ndarray:
-        shape = present[path].shape
-        piece = Piece(path, shape, (slice(None), slice(None)), np.empty(shape, np.float32))
-        fill([piece], 1)
-        return piece.data
+        return pieces.read_whole(fill, path, present[path])
 
     each_a, each_b, width = [], [], tensor.shape[-1]
     for kernel in _adapted(tensor, present):

@@ -5,12 +5,10 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from paxlite.checkpoints import identity
 from paxlite.checkpoints.opened import Bases
 from paxlite.checkpoints.origin import BaseError, Origin
-from paxlite.checkpoints.pieces import Fill, Piece, stored_arrays
+from paxlite.checkpoints.pieces import Fill, read_whole, stored_arrays
 from paxlite.checkpoints.restore import Restored, Restorer
 from paxlite.data.tokenizers import Bytes
 from paxlite.errors import InputError
@@ -83,8 +81,7 @@ def check(job: Job) -> None:
     def read_all(fill: Fill, dtype: str) -> None:
         for path, share in stored_arrays(job.executor.banks, job.train_step.shapes).items():
             if path[0] == "weights":
-                whole = (slice(None),) * len(share.shape)
-                fill([Piece(path, share.shape, whole, np.empty(share.shape, share.dtype))], 1)
+                read_whole(fill, path, share)
 
     newest(job, read_all)
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paxlite.data import fields
+from paxlite.data.fields import MEND
 from paxlite.errors import InputError, suggestion
 
 Turn = dict[str, Any]  # Its `role`, its `content`, and whatever else the row has given it.
@@ -25,7 +26,6 @@ _ROLES = {role: role for role in (SYSTEM, "developer", USER, ASSISTANT, *RESULTS
 }
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_MEND = "Mend or remove the row."
 
 
 class Conversation(NamedTuple):
@@ -50,7 +50,7 @@ def read(row: Mapping[str, Any], shape: fields.Shape, place: str) -> Conversatio
     if ASSISTANT not in roles:
         raise InputError(
             f"{place}: this conversation has no assistant turn, so it has nothing to learn from. "
-            f"Its roles are {list(dict.fromkeys(roles))}. {_MEND}"
+            f"Its roles are {list(dict.fromkeys(roles))}. {MEND}"
         )
     if row.get(SYSTEM) and roles[0] != SYSTEM:
         turns.insert(0, {"role": SYSTEM, "content": fields.text(row[SYSTEM], repr(SYSTEM), place)})
@@ -83,7 +83,7 @@ def _of_instruction(row: Mapping[str, Any], place: str) -> list[Turn]:
         request += "\n\n" + fields.text(row["input"], "'input'", place)
     earlier = _listed(row["history"], "'history'", place) if row.get("history") else []
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in earlier):
-        raise InputError(f"{place}: 'history' must list pairs of a question and an answer. {_MEND}")
+        raise InputError(f"{place}: 'history' must list pairs of a question and an answer. {MEND}")
     return [
         {"role": role, "content": content}
         for pair in (*earlier, (request, answer))
@@ -120,7 +120,7 @@ def _listed(value: Any, name: str, place: str) -> list[Any]:
     if not isinstance(value, list):
         raise InputError(
             f"{place}: {name} is {fields.shown(value)}, but it must be a list, or one written as "
-            f"JSON. {_MEND}"
+            f"JSON. {MEND}"
         )
     return value
 
@@ -141,7 +141,7 @@ def _turn(given: Any, place: str) -> Turn:
     if not isinstance(given, dict):
         raise InputError(
             f"{place} is {fields.shown(given)}, but it must be an object such as "
-            f'{{"role": "user", "content": "..."}}. {_MEND}'
+            f'{{"role": "user", "content": "..."}}. {MEND}'
         )
     # Parquet gives each turn every key that any has, and templates would print the empty ones.
     turn: Turn = {_SHAREGPT_KEYS.get(k, str(k)): v for k, v in given.items() if v is not None}
@@ -149,7 +149,7 @@ def _turn(given: Any, place: str) -> Turn:
     if named not in _ROLES:
         raise InputError(
             f"{place} has the unknown role {named[:40]!r}.{suggestion(named, _ROLES)} The roles "
-            f"are {', '.join(_ROLES)}. {_MEND}"
+            f"are {', '.join(_ROLES)}. {MEND}"
         )
     turn["role"] = _ROLES[named]
     if named == _CALL and "content" in turn:
@@ -165,7 +165,7 @@ def _turn(given: Any, place: str) -> Turn:
         turn["content"] = _content(turn["content"], place)
     may_be_blank = calls or turn["role"] not in (USER, ASSISTANT)
     if "content" not in turn or not (may_be_blank or text_of(turn).strip()):
-        raise InputError(f"{place}, the {turn['role']}'s, has no content. {_MEND}")
+        raise InputError(f"{place}, the {turn['role']}'s, has no content. {MEND}")
     if reasoning := [turn[key] for key in _REASONING if key in turn]:
         turn = {"thinking": reasoning[0]} | turn | {"reasoning_content": reasoning[0]}
     return turn
@@ -179,7 +179,7 @@ def _content(given: Any, place: str) -> str | list[dict[str, str]]:
         if isinstance(part, dict) and part.get("type", "text") != "text":
             raise InputError(
                 f"{place} has a part of the type {fields.shown(part['type'])}, but only text is "
-                f"read. {_MEND}"
+                f"read. {MEND}"
             )
         text = part.get("text") if isinstance(part, dict) else part
         parts.append({"type": "text", "text": fields.text(text, "the text of a part", place)})
@@ -198,6 +198,6 @@ def _checked_calls(calls: list[Any], place: str) -> list[Any]:
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise InputError(
                 f"{place} calls {fields.shown(function)}, but a call must be an object such as "
-                f'{{"function": {{"name": "...", "arguments": {{}}}}}}. {_MEND}'
+                f'{{"function": {{"name": "...", "arguments": {{}}}}}}. {MEND}'
             )
     return calls
