@@ -22,7 +22,7 @@ from paxlite.planner import compiler
 from paxlite.planner.machine import Machine
 from paxlite.planner.topologies import Topology
 from paxlite.policy import offloads
-from tests import plain, test_cross
+from tests import plain, random_runs
 from tests.layers.test_pipeline import OFFLOADING
 
 # Large enough for the accelerators' kernels and tiles.
@@ -176,12 +176,13 @@ def long_rows_in_eight_bits(topology, devices):
 
 
 def draw(seed):
-    """The first of `test_cross`'s draws that can run. Most of its stages offload."""
-    pick, schedule = random.Random(seed).choice, test_cross.SCHEDULES[seed % 6]
+    """The first of the dense draws that can run. Most of its stages offload."""
+    pick, schedule = random.Random(seed).choice, random_runs.schedule_of(seed)
     policies = [str(p) for p in CheckpointPolicy for _ in range(5 if offloads(p) else 1)]
     while True:
-        files, macros = test_cross.draw_model(pick)
-        macros |= test_cross.draw_layout(pick, schedule, policies) | SIZES
+        files = ["llama.gin"] * pick([0, 1])
+        macros = random_runs.draw_ends(pick) | random_runs.draw_attention(pick)
+        macros |= random_runs.draw_layout(pick, schedule, policies) | SIZES
         macros["PACKED_INPUT"] = pick([True, True, False])
         macros["FPROP_DTYPE"] = pick(["float32", *["bfloat16"] * 5])
         with contextlib.suppress(InputError):

@@ -12,7 +12,7 @@ import optax
 import pytest
 from flax import traverse_util
 
-from paxlite import CheckpointPolicy, config, jaxprs
+from paxlite import CheckpointPolicy, config, jaxprs, trees
 from paxlite.data.batch import Batch
 from paxlite.hardware import mesh
 from paxlite.layers.contract import ModelCall
@@ -146,6 +146,33 @@ def as_list(executor, by_bank):
             layers[layer] = jax.tree.map(lambda a, row=row: a[row], by_bank[bank.name])
     ends = {name: by_bank[name] for name in ("embedding", "head")}
     return ends | {"layers": [layers[i] for i in range(executor.model.num_layers)]}
+
+
+def with_b_moved(executor, by_bank):
+    """While an adapter's B is zeros, its A has no gradient."""
+    random = np.random.default_rng(0)
+    zeros = {name: w for name, w in trees.by_name(by_bank).items() if name.endswith("lora_b")}
+    moved = {name: random.normal(0, 0.1, w.shape).astype("f4") for name, w in zeros.items()}
+    where = {bank.name: units.shardings(bank.stored) for bank in executor.banks}
+    return jax.device_put(trees.replaced(by_bank, moved), where)
+
+
+def merged(layer, lora):
+    """A layer's weights, with each adapter added to its kernel."""
+    flat = traverse_util.flatten_dict(layer)
+    for *linear, name in list(flat):
+        if name == "lora_a":
+            a, b = flat.pop((*linear, "lora_a")), flat.pop((*linear, "lora_b"))
+            scale = (lora.alpha or lora.rank) / lora.rank
+            flat[*linear, "kernel"] = flat[*linear, "kernel"] + scale * a @ b
+    return traverse_util.unflatten_dict(flat)
+
+
+def first_moments(bank):
+    """Adam's, from all the groups of a bank's state, in the form of its weights."""
+    found = optax.tree.get_all_with_path(bank.optimizer, "mu")
+    by_name = {name: m for _, moments in found for name, m in trees.by_name(moments).items()}
+    return trees.selected(trees.replaced(bank.weights, by_name), by_name)
 
 
 def logits_and_sown(model, weights, batch, key=None):

@@ -18,7 +18,7 @@ TPU, H100, A100 = "v5e:2x4", "h100:8", "a100:8"
 CASES = [(TPU, "nestings"), (H100, "nestings"), (H100, "attention"), (A100, "attention")]
 CASES += [(H100, case) for case in ("experts", "experts_with_zero_bubble", "experts_with_spmd")]
 CASES += [(H100, "long_rows_in_eight_bits")]
-SEEDS = range(4, 4 + int(os.environ.get("DRAWS", 2)))  # From 'zbv' and 'spmd' on.
+SEEDS = range(int(os.environ.get("DRAWS", 2)))  # From 'zbv' and 'spmd' on.
 CASES += [(topology, str(seed)) for seed in SEEDS for topology in (TPU, H100, A100)]
 
 

@@ -1,13 +1,10 @@
 """Adapters against a plain model whose kernels have their products added."""
 
 import jax
-import numpy as np
 import pytest
-from flax import traverse_util
 
 from paxlite import trees
 from paxlite.errors import InputError
-from paxlite.stages import units
 from paxlite.stages.train_step import weights_of
 from tests import plain
 from tests.layers.test_latent_attention import BINDINGS as LATENT
@@ -28,26 +25,8 @@ CASES = {
 }
 
 
-def merged(weights, scale):
-    flat = traverse_util.flatten_dict(weights)
-    for *linear, name in list(flat):
-        if name == "lora_a":
-            a, b = flat.pop((*linear, "lora_a")), flat.pop((*linear, "lora_b"))
-            flat[*linear, "kernel"] = flat[*linear, "kernel"] + scale * a @ b
-    return traverse_util.unflatten_dict(flat)
-
-
 def of_adapters(weights):
     return {name: weight for name, weight in trees.by_name(weights).items() if "lora_" in name}
-
-
-def with_b_moved(executor, by_bank):
-    """While B is zeros, A has no gradient."""
-    random = np.random.default_rng(0)
-    named = of_adapters(by_bank).items()
-    moved = {n: random.normal(0, 0.1, w.shape).astype("f4") for n, w in named if n.endswith("_b")}
-    where = {bank.name: units.shardings(bank.stored) for bank in executor.banks}
-    return jax.device_put(trees.replaced(by_bank, moved), where)
 
 
 @pytest.mark.parametrize("name", plain.slow_but_the_last(list(CASES)))
@@ -58,9 +37,10 @@ def test_only_the_adapters_train_and_their_gradients_are_those_through_merged_ke
     base, state = executor.model.without_adapters(), step.init()
     new = plain.as_list(executor, weights_of(state))
     plain.assert_close(new, plain.init(executor.model), 1e-6)  # As on any other layout.
-    plain.assert_close([merged(layer, 1.5) for layer in new["layers"]], plain.init(base)["layers"])
+    merged = lambda layers: [plain.merged(layer, executor.model.lora) for layer in layers]
+    plain.assert_close(merged(new["layers"]), plain.init(base)["layers"])
 
-    moved = with_b_moved(executor, weights_of(state))
+    moved = plain.with_b_moved(executor, weights_of(state))
     state = {bank: own._replace(weights=moved[bank]) for bank, own in state.items()}
     weights, inputs = plain.as_list(executor, moved), executor.place(batch)
     gradients, sums = executor.gradients(moved, inputs)
@@ -69,9 +49,7 @@ def test_only_the_adapters_train_and_their_gradients_are_those_through_merged_ke
 
     def minimised(adapters):
         own = trees.replaced(weights, adapters)
-        return plain.minimised(
-            base, own | {"layers": [merged(w, 1.5) for w in own["layers"]]}, batch
-        )
+        return plain.minimised(base, own | {"layers": merged(own["layers"])}, batch)
 
     expected, figures = jax.grad(minimised, has_aux=True)(of_adapters(weights))
     plain.assert_close({n: g / batch.counted.sum() for n, g in found.items()}, expected, 1e-4)
