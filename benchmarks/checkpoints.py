@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import turns
 
 
 def paxlite(parameters: str, folder: Path) -> dict[str, float]:
@@ -54,8 +55,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
-    print("| state, GB | blocked | plain copy | save | plain write | restore | peak GB |")
-    print("|---" * 7 + "|")
+    print("| state, GB | blocked | plain copy | save | plain write | restore | peak GB | ratio |")
+    print("|---" * 8 + "|")
     for parameters in options.parameters:
         rounds = []
         for _ in range(options.rounds):
@@ -64,7 +65,8 @@ def main() -> None:
         median = {name: statistics.median(r[name] for r in rounds) for name in rounds[0]}
         seconds = ("save_blocking_seconds", "copy", "save_seconds", "write", "restore_seconds")
         cells = [median["bytes"] / 1e9, *(median[name] for name in seconds), median["peak"] / 1e9]
-        print("| " + " | ".join(f"{cell:.2f}" for cell in cells) + " |", flush=True)
+        ratio = turns.spread(r["save_seconds"] / r["write"] for r in rounds)
+        print(f"| {' | '.join(f'{cell:.2f}' for cell in cells)} | {ratio} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,14 @@
 An entry is a schedule, `one_stage`, `jax`, or `torch:5,3` with a layer split: two counts for 1F1B,
 and four for ZB-V. Flags, such as `--gin_file=bench_moe.gin`, change the model for all of them. Each
 process is pinned to a core of its own, with the same allocator setting, and compiles from nothing.
+An entry's speed is over that of the last entry in the same round.
 """
 
 import argparse
 import functools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -35,14 +37,17 @@ class Figures(NamedTuple):
     step_seconds: float
     first_step_seconds: float  # From the start of the process.
     mebibytes: float  # The processes' peaks, added up.
+    private_mebibytes: float  # The same without mapped files, which are mostly libraries' code.
     idle: float  # The share of the cores' time that went unused, once warm.
 
 
-def commands(entry: str, folder: str, steps: int, given: list[str]) -> list[list[str]]:
-    """One for each process."""
+def commands(
+    entry: str, folder: str, steps: int, given: list[str], profiles: bool = False
+) -> list[list[str]]:
+    """One for each process. With `profiles`, PyTorch profiles its last step."""
     name, _, split = entry.partition(":")
     if name in ("jax", "torch"):
-        settings = workload(*given) | {"folder": folder, "steps": steps}
+        settings = workload(*given) | {"folder": folder, "steps": steps, "profiles": profiles}
         if name == "jax":
             if settings["experts"]:
                 sys.exit("The entry `jax` has no experts. Name the entries to run, without it.")
@@ -93,8 +98,10 @@ def measure(entry: str, steps: int, given: list[str]) -> Figures:
             for core, command in zip(cores, each, strict=True)
         ]
         marks = []  # The time and the cores' idle time, as each step is reported.
+        private = [0.0] * len(processes)
         while len(marks) < steps - 1:
             time.sleep(0.1)
+            private = list(map(max, private, map(private_mebibytes, processes)))
             if any(process.poll() for process in processes):
                 for process in processes:
                     process.kill()
@@ -104,7 +111,14 @@ def measure(entry: str, steps: int, given: list[str]) -> Figures:
         kibibytes = sum(os.wait4(process.pid, 0)[2].ru_maxrss for process in processes)
         _, _, *warm = (json.loads(line)["step_seconds"] for line in metrics.open())
     idle = (marks[-1][1] - marks[1][1]) / (marks[-1][0] - marks[1][0])
-    return Figures(statistics.median(warm), marks[0][0] - started, kibibytes / 1024, idle)
+    first = marks[0][0] - started
+    return Figures(statistics.median(warm), first, kibibytes / 1024, sum(private), idle)
+
+
+def private_mebibytes(process: subprocess.Popen[bytes]) -> float:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    found = re.search(r"RssAnon:\s*(\d+)", status)
+    return int(found[1]) / 1024 if found else 0  # One that has just ended has none.
 
 
 def idle_seconds(cores: list[int]) -> float:
@@ -118,17 +132,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     options, given = turns.parse(parser, ENTRIES, steps=7)
     results = turns.take(options, lambda entry: measure(entry, options.steps, given))
-    medians = {
-        e: Figures(*map(statistics.median, zip(*r, strict=True))) for e, r in results.items()
-    }
-    best = min(figures.step_seconds for figures in medians.values())
-    print("| entry | seconds a step | over the best | idle | peak MiB | first step, seconds |")
-    print("|---|---|---|---|---|---|")
-    for entry, (seconds, first, mebibytes, idle) in medians.items():
-        print(
-            f"| `{entry}` | {seconds:.2f} | {seconds / best:.2f} | {idle:.0%} | {mebibytes:,.0f} "
-            f"| {first:.0f} |"
-        )
+    *_, last = results.values()
+    print("| entry | seconds a step | speed | idle | peak MiB | private | first step, seconds |")
+    print("|---" * 7 + "|")
+    for entry, rounds in results.items():
+        seconds, first, mebibytes, private, idle = zip(*rounds, strict=True)
+        speeds = (other.step_seconds / own for own, other in zip(seconds, last, strict=True))
+        cells = [f"`{entry}`", turns.spread(seconds), turns.spread(speeds)]
+        cells += [f"{statistics.median(idle):.0%}", turns.spread(mebibytes, ",.0f")]
+        cells += [f"{statistics.median(private):,.0f}", turns.spread(first, ".0f")]
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

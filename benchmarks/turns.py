@@ -1,8 +1,9 @@
 """Runs a benchmark's entries in turn, so that a machine that slows down slows them all."""
 
 import argparse
+import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 Figures = TypeVar("Figures")
@@ -29,3 +30,9 @@ def take(
             runs.append(measure(entry))
             print(f"{entry}: {runs[-1]}", file=sys.stderr)
     return results
+
+
+def spread(values: Iterable[float], form: str = ".2f") -> str:
+    """Their median, and their range."""
+    ordered = sorted(values)
+    return f"{statistics.median(ordered):{form}} ({ordered[0]:{form}} to {ordered[-1]:{form}})"

@@ -125,7 +125,10 @@ def main() -> None:
         schedule = pipelining.Schedule1F1B(stages[0], settings.microbatches, cross_entropy)
     weights = list(itertools.chain(*(stage.submod.parameters() for stage in stages)))
     optimizer = torch.optim.AdamW(weights, lr=3e-4, fused=True)
-    for _ in range(settings.steps):
+    profile = torch.profiler.profile() if settings.profiles else None
+    for step in range(1, settings.steps + 1):
+        if profile and step == settings.steps:
+            profile.start()
         started = time.monotonic()
         tokens = torch.randint(settings.vocab, (settings.rows, LENGTH + 1))
         inputs = [tokens[:, :-1].contiguous()] if 0 in own else []
@@ -139,6 +142,11 @@ def main() -> None:
         if settings.rank == 0:
             with open(f"{settings.folder}/metrics.jsonl", "a") as metrics:
                 print(json.dumps({"step_seconds": time.monotonic() - started}), file=metrics)
+    if profile:
+        profile.stop()
+        microseconds = {each.key: each.self_cpu_time_total for each in profile.key_averages()}
+        with open(f"{settings.folder}/profile_{settings.rank}.json", "w") as file:
+            json.dump(microseconds, file)
     dist.destroy_process_group()
 
 
