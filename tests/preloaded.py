@@ -1,17 +1,13 @@
 """What `launcher`'s server does once, for all the processes that it forks. It starts no backend."""
 
-import sys
+import grain  # noqa: F401
+import tensorboard.summary.writer.record_writer  # noqa: F401
+from jax._src import compiler
 
-sys.modules["torch"] = None  # tensorboardX would import it, which takes seconds.
-
-import grain  # noqa: E402, F401
-import tensorboardX  # noqa: E402, F401
-from jax._src import compiler  # noqa: E402
-
-import paxlite.cli.commands  # noqa: E402
-import paxlite.doctor.examination  # noqa: E402
-import paxlite.jobs.trainer  # noqa: E402, F401
-from tests import plain, runs, sharing  # noqa: E402
+import paxlite.cli.commands
+import paxlite.doctor.examination
+import paxlite.jobs.trainer  # noqa: F401
+from tests import plain, runs, sharing
 
 sharing.share_models()
 sharing.measure_briefly()

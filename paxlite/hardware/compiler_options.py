@@ -1,6 +1,7 @@
 """The options that XLA is given with each of a step's programs."""
 
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,14 +14,21 @@ logger = logging.getLogger(__name__)
 
 Options = Mapping[str, bool | int | float | str]
 
-
-def for_platform(platform: str, given: Options) -> Options:
-    """`given`, with what a pipeline needs on that platform."""
-    if platform != "gpu":
-        return given
+_DEFAULTS: Mapping[str, Options] = {
     # XLA would share out the tuning of a program's kernels among all the processes, and wait for
     # each. But a process compiles only its own stages, and not those that it finds in its cache.
-    return {"xla_gpu_shard_autotuning": False, **given}
+    "gpu": {"xla_gpu_shard_autotuning": False},
+    # A library does the products. LLVM's higher levels take half as long again to compile the
+    # rest, and make it no faster.
+    "cpu": {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512},
+}
+
+
+def for_platform(platform: str, given: Options) -> Options:
+    """`given`, with our defaults for that platform where `XLA_FLAGS` has no other value."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    defaults = _DEFAULTS.get(platform, {})
+    return {name: value for name, value in defaults.items() if name not in flags} | dict(given)
 
 
 def check_ahead(options: Options) -> None:

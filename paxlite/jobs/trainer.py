@@ -142,6 +142,8 @@ class Trainer:
         with self.profiler.step(self.step + 1, self.monitor.catch_up):
             self.state, summary = self.job.train_step(self.state, batch, self.step)
             self.monitor.add(self.step + 1, started, summary)
+        if self.step == self.clock.first_step:
+            self.monitor.catch_up()  # Its user is waiting for it. The later ones come a step late.
         self.step, self.examples = self.step + 1, self.examples + self.job.batch_size
 
     def _finish(self) -> None:

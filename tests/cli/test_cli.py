@@ -108,7 +108,7 @@ def test_the_layers_and_the_config_command_start_no_backend():
 
 @pytest.mark.slow
 def test_random_tokens_need_none_of_the_data_libraries(tmp_path):
-    absent = ["grain", "sentencepiece", "tokenizers", "tensorboardX"]
+    absent = ["grain", "sentencepiece", "tokenizers", "tensorboard"]
     script = f"import sys; sys.modules |= dict.fromkeys({absent}); import paxlite.__main__"
     given = plain.flags(TRAIN_FILES="@RandomTokens()", MAX_STEPS=1)
     result = python("-c", script, *given, cwd=tmp_path)

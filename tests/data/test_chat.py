@@ -11,7 +11,7 @@ import pyarrow
 import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 from pyarrow import parquet
-from tensorboardX.record_writer import RecordWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from paxlite.data import fields
 from paxlite.data.chat import conversation
@@ -191,10 +191,9 @@ def test_turns_may_be_a_list_for_each_key_as_in_tfds():
     field = lambda number, data: bytes([number << 3 | 2, len(data)]) + data
     feature = lambda texts: field(1, b"".join(field(1, text) for text in texts))
     lists = {b"messages/role": [b"user", b"assistant"], b"messages/content": [b"a", b"b"]}
-    writer = RecordWriter("a.tfrecord")
     entries = (field(1, field(1, key) + field(2, feature(v))) for key, v in lists.items())
-    writer.write(field(1, b"".join(entries)))
-    writer.close()
+    with Path("a.tfrecord").open("wb") as file:
+        RecordWriter(file).write(field(1, b"".join(entries)))
     assert targets(rows_of("a.tfrecord")) == "b$"
 
 

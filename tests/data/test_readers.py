@@ -6,7 +6,7 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 from backports import zstd
 from pyarrow import parquet
-from tensorboardX.record_writer import RecordWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from paxlite.data import files, readers
 from paxlite.errors import InputError
@@ -37,7 +37,8 @@ def write(path, texts, field="text"):
     if "parquet" in path.name:
         return parquet.write_table(pyarrow.table({"id": texts, field: texts}), path)
     if "record" in path.name:
-        writer = (RecordWriter if "tfrecord" in path.name else ArrayRecordWriter)(str(path))
+        is_tfrecord = "tfrecord" in path.name
+        writer = RecordWriter(path.open("wb")) if is_tfrecord else ArrayRecordWriter(str(path))
         for text in texts:
             writer.write(example(url="x", **{field: text}))
         return writer.close()

@@ -21,6 +21,14 @@ def test_a_gpu_tunes_its_kernels_alone_unless_told_otherwise():
     compiler_options.check_ahead({name: False})  # The compiler knows it.
 
 
+def test_xla_flags_come_before_our_default_options(monkeypatch):
+    level = "xla_backend_optimization_level"
+    monkeypatch.delenv("XLA_FLAGS")
+    assert compiler_options.for_platform("cpu", {})[level] == 1
+    monkeypatch.setenv("XLA_FLAGS", f"--{level}=3")
+    assert level not in compiler_options.for_platform("cpu", {})
+
+
 @pytest.mark.parametrize("command", ["train", "config"])
 @pytest.mark.parametrize("options", [{"xla_gpu_lucky": True}, {"xla_gpu_autotune_level": "high"}])
 def test_a_compiler_option_that_is_refused_is_one_message(paxlite, command, options):

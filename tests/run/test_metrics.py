@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests import plain, runs
 from tests.checkpoints.test_version_1 import as_version_1
@@ -36,3 +37,11 @@ def test_a_checkpoint_with_no_count_goes_by_its_metrics_or_by_full_rows(paxlite,
     assert paxlite(*given, "--gin.MAX_STEPS=3")[0] == 0
     last = plain.metrics(Path("run"))[-1]
     assert last["total_tokens"] - last["tokens"] == (sum(counts) if has_metrics else 2 * 64)
+
+
+def test_tensorboard_shows_each_step_once_after_a_run_has_gone_back(paxlite, light_copy):
+    assert paxlite(*runs.light(light_copy, LEARNING_RATE=0.1), "--checkpoint_step=4")[0] == 0
+    shown = EventAccumulator(str(light_copy / "tensorboard")).Reload().Scalars("loss")
+    rows = plain.metrics(light_copy)
+    assert [point.step for point in shown] == [row["step"] for row in rows]
+    assert [point.value for point in shown] == pytest.approx([row["loss"] for row in rows])

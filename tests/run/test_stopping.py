@@ -98,7 +98,7 @@ def test_a_full_disk_is_an_error_that_leaves_earlier_checkpoints_whole(paxlite, 
     ("writer", "message"),
     [
         ("paxlite.run.metrics.Metrics._write_clock", "cannot write metrics"),
-        ("tensorboardX.record_writer.RecordWriter.write", "cannot write metrics"),
+        ("tensorboard.summary.writer.record_writer.RecordWriter.write", "cannot write metrics"),
         ("paxlite.run.run_folder.Lock", "cannot start a run"),
         ("paxlite.data.shards.write", "cannot keep tokens"),
     ],

@@ -2,7 +2,6 @@
 
 import json
 import struct
-import sys
 from pathlib import Path
 
 from paxlite.cli.main import main
@@ -58,7 +57,6 @@ if __name__ == "__main__":
 
     from tests import sharing
 
-    sys.modules["torch"] = None  # tensorboardX would import it, which takes seconds.
     sharing.share_programs(pytest.MonkeyPatch())
     train("run", 3, "offline")
     train("run", 4, "offline", "--checkpoint_step=2")

@@ -132,6 +132,8 @@ def _run(
     if sizes_E.ndim > 1:  # One at a time. In the trainer, a device has just one.
         one = lambda operands: _run(*operands, kernel=kernel, gives=gives)
         if len(sizes_E) == 1:
+            # Else XLA would compute an operand twice: as a residual, and again without this axis.
+            a, b = jax.lax.optimization_barrier((a, b))
             return one((a[0], b[0], sizes_E[0]))[None]
         return jax.lax.map(one, (a, b, sizes_E))
     if gives == "y":
