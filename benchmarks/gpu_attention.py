@@ -7,7 +7,9 @@ For two layers and one row, it gives each pass's kernel calls, its loops and its
 
 import re
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jax.stages import Compiled
 
 from paxlite import config
 from paxlite.jobs import backend
@@ -26,7 +28,7 @@ class Pass(NamedTuple):
     scratch: int
 
     @classmethod
-    def of(cls, executable: Any) -> "Pass":
+    def of(cls, executable: Compiled) -> "Pass":
         text = executable.as_text()
         calls = re.findall(r'custom_call_target="(?:mosaic_gpu|__cudnn\$fmha)', text)
         scratch = executable.memory_analysis().temp_size_in_bytes

@@ -11,7 +11,6 @@ import math
 import sys
 
 from paxlite import config
-from paxlite.config import checks
 from paxlite.errors import InputError
 from paxlite.jobs import backend
 from paxlite.planner.plan import Plan
@@ -47,7 +46,7 @@ def uniform_plans(search: Search) -> dict[Choice, tuple[float, float]]:
 def searched(request: Request, with_mesh: bool) -> tuple[float, float] | None:
     try:
         if with_mesh:
-            return point(request.searched_with_mesh(0, checks.check_axes)[0])
+            return point(request.searched_with_mesh(0)[0])
         return point(request.searched())
     except InputError:
         return None

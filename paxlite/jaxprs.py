@@ -7,15 +7,19 @@ from typing import Any, TypeVar
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
 
 T = TypeVar("T")
+Atom = Any  # A variable or a literal, whose `aval` has a shape.
+Aval = Any  # An array's type.
+MaybeClosed = Any  # A jaxpr, with its constants or without. That differs between versions of JAX.
 
 GROUPED_PRODUCT = "grouped_product"  # The name of the experts' primitive.
 # What JAX may do to a residual on its way out of a `checkpoint`, a `vmap` or a `shard_map`.
 _REARRANGING = ("reduce_precision", "broadcast_in_dim", "reshape", "squeeze", "transpose", "copy")
 
 
-def opened(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
+def opened(jaxpr: MaybeClosed) -> tuple[Jaxpr, Sequence[object]]:
     """A jaxpr that may be closed, and its constants."""
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+    inner = jaxpr.jaxpr if hasattr(jaxpr, "jaxpr") else jaxpr
+    return inner, getattr(jaxpr, "consts", ())
 
 
 def equations(jaxpr: Jaxpr, runs: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
@@ -35,7 +39,7 @@ def spread(
     """
     marked = dict(zip(jaxpr.invars, marks, strict=True))
 
-    def marks_of(values: Sequence[Any]) -> list[frozenset[T]]:
+    def marks_of(values: Sequence[Atom]) -> list[frozenset[T]]:
         return [marked.get(v, frozenset()) if isinstance(v, Var) else frozenset() for v in values]
 
     for eqn in jaxpr.eqns:
@@ -54,7 +58,7 @@ def spread(
     return marks_of(jaxpr.outvars)
 
 
-def names_of_results(jaxpr: Any, given: Sequence[str | None] = ()) -> list[str | None]:
+def names_of_results(jaxpr: MaybeClosed, given: Sequence[str | None] = ()) -> list[str | None]:
     """For each result, its `checkpoint_name`, if it is such a value or a scan's stack of them."""
     jaxpr = opened(jaxpr)[0]
     names = dict(zip(jaxpr.invars, given, strict=False))
@@ -98,9 +102,9 @@ def product_flops(jaxpr: Jaxpr, counts: Callable[[JaxprEqn], bool] = is_product)
     return sum(runs * _flops(eqn) for eqn, runs in equations(jaxpr) if counts(eqn))
 
 
-def rows_of(grouped: JaxprEqn) -> list[Any]:
+def rows_of(grouped: JaxprEqn) -> list[Atom]:
     """Of a grouped product's operands and result, the two that are rows, not matrices or sizes."""
-    arrays: list[Any] = [*grouped.invars, *grouped.outvars]
+    arrays: list[Atom] = [*grouped.invars, *grouped.outvars]
     _, _, sizes, _ = arrays
     return [array for array in arrays if array.aval.ndim == sizes.aval.ndim + 1]
 
@@ -109,7 +113,7 @@ def _flops(product: JaxprEqn) -> int:
     if is_grouped(product):  # It counts as if all its rows were in use.
         x, y = (rows.aval for rows in rows_of(product))
         return 2 * x.size * y.shape[-1]
-    arrays: list[Any] = [*product.invars, *product.outvars]
+    arrays: list[Atom] = [*product.invars, *product.outvars]
     first, _, result = (array.aval for array in arrays)
     (summed, _), _ = product.params["dimension_numbers"]
     return 2 * result.size * math.prod(first.shape[axis] for axis in summed)

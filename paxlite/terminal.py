@@ -1,10 +1,11 @@
 """Tables and progress, for people to read. Names come from users, so nothing is read as markup."""
 
+import functools
 import io
 import logging
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Self
 
 from rich import box, progress
 from rich.console import Console
@@ -13,7 +14,12 @@ from rich.table import Table
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 5
-_PLAIN: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+_console = functools.partial(Console, markup=False, emoji=False, highlight=False)
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 file" and "1,200 files"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def table(words: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -23,7 +29,8 @@ def table(words: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[
         drawn.add_column(name, justify="right")
     for row in rows:
         drawn.add_row(*row)
-    Console(file=(text := io.StringIO()), width=1000, force_terminal=False, **_PLAIN).print(drawn)
+    text = io.StringIO()
+    _console(file=text, width=1000, force_terminal=False).print(drawn)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
@@ -31,7 +38,7 @@ class Progress:
     """A bar on a terminal; elsewhere, a line in the log every few seconds."""
 
     def __init__(self, total: int, done: int = 0, line: str = "", stays: bool = False) -> None:
-        console = Console(stderr=True, **_PLAIN)
+        console = _console(stderr=True)
         self.total, self._said_at = total, time.monotonic()
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=None),

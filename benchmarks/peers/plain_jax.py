@@ -5,7 +5,6 @@ import json
 import sys
 import time
 from types import SimpleNamespace
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -45,12 +44,14 @@ def main() -> None:
     keep_freed_memory()
     model, rule = Model(), optax.chain(optax.clip_by_global_norm(1), optax.adamw(3e-4))
 
-    def loss(weights: Any, tokens: jax.Array) -> jax.Array:
+    def loss(weights: optax.Params, tokens: jax.Array) -> jax.Array:
         logits = model.apply(weights, tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(weights: Any, state: Any, tokens: jax.Array) -> Any:
+    def step(
+        weights: optax.Params, state: optax.OptState, tokens: jax.Array
+    ) -> tuple[optax.Params, optax.OptState]:
         changes, state = rule.update(jax.grad(loss)(weights, tokens), state, weights)
         return optax.apply_updates(weights, changes), state
 

@@ -9,10 +9,10 @@ import asyncio
 import collections
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
@@ -20,8 +20,9 @@ from flax import traverse_util
 
 from paxlite.checkpoints import damage, index
 from paxlite.checkpoints.manifest import Manifest
-from paxlite.checkpoints.pieces import Path, Piece, Share, name_of
+from paxlite.checkpoints.pieces import Piece, Share, name_of
 from paxlite.hardware import cluster
+from paxlite.trees import Path
 
 # A process that reads another sharding than was written wastes at most part of a chunk each time.
 _CHUNK_BYTES = 32 << 20
@@ -36,7 +37,12 @@ _READING = {
 
 
 class _ShareHandler(ocp.type_handlers.NumpyHandler):
-    async def serialize(self, values: Sequence[Share], infos: Any, args: Any = None) -> list[Any]:
+    async def serialize(
+        self,
+        values: Sequence[Share],
+        infos: Sequence[ocp.type_handlers.ParamInfo],
+        args: object = None,
+    ) -> list[object]:
         held = [(share, info) for share, info in zip(values, infos, strict=True) if share.pieces]
         key = index.key_of_process(infos[0].parent_dir, cluster.rank())
         # Every write has ended before a failure is raised, so that none outlives the clean-up.
@@ -46,7 +52,7 @@ class _ShareHandler(ocp.type_handlers.NumpyHandler):
         return []
 
     @staticmethod
-    async def _write(share: Share, info: Any, key: str) -> None:
+    async def _write(share: Share, info: ocp.type_handlers.ParamInfo, key: str) -> None:
         spec = ocp.type_handlers.get_json_tspec_write(
             info,
             use_ocdbt=True,
@@ -65,7 +71,7 @@ class _ShareHandler(ocp.type_handlers.NumpyHandler):
         await asyncio.gather(*writes)
 
 
-def _handler() -> Any:
+def _handler() -> ocp.PyTreeCheckpointHandler:
     stock = ocp.type_handlers.ArrayHandler(array_metadata_store=None)  # Orbax warns without one.
     handlers = (Share, _ShareHandler()), (jax.Array, stock)
     registry = ocp.type_handlers.create_type_handler_registry(*handlers)
@@ -103,7 +109,7 @@ class Reader:
         for name, opened in opening.items():
             with damage.reading(self._folder, name):
                 array = opened.result()
-            chunk: Any = array.chunk_layout.write_chunk.shape or ()
+            chunk = [size or 1 for size in array.chunk_layout.write_chunk.shape or ()]
             chunks = math.prod(-(-a // b) for a, b in zip(array.shape, chunk, strict=True))
             if stored[name] != chunks + 1:  # One more key holds its metadata.
                 raise damage.DamagedError(f"{name} has {stored[name] - 1} of its {chunks} chunks.")
@@ -117,7 +123,9 @@ class Reader:
         for failure in filter(None, [read.commit.exception() for read in reads]):
             raise failure
 
-    def _open(self, name: str, shape: Sequence[int], dtype: Any) -> "ts.Future[ts.TensorStore]":
+    def _open(
+        self, name: str, shape: Sequence[int], dtype: np.dtype
+    ) -> "ts.Future[ts.TensorStore]":
         # With a shape and a dtype given, TensorStore refuses others, where Orbax would cast.
         return ts.open(
             _READING,

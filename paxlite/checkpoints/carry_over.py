@@ -7,11 +7,11 @@ old group and its new one hold the same arrays for it, wherever those groups com
 import collections
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 from paxlite.checkpoints.checked import Arrays
-from paxlite.checkpoints.pieces import Fill, Path, Piece, name_of, owner_and_rest
+from paxlite.checkpoints.pieces import Fill, Piece, name_of, owner_and_rest
 from paxlite.optimizer.groups import GroupStates
+from paxlite.trees import Path
 
 
 @dataclasses.dataclass
@@ -74,14 +74,14 @@ class _State:
     shared: dict[str, str] = dataclasses.field(default_factory=dict)  # Such as a count of steps.
     own: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # By the weight.
 
-    def form(self, weight: str | None) -> dict[str, Any]:
+    def form(self, weight: str | None) -> dict[str, object]:
         """What it holds for `weight`, which tells one optimizer from another."""
         names = self.shared | self.own.get(weight or "", {})
         entries = {slot: self.arrays[name] for slot, name in names.items()}
         return {slot: (entry["dtype"], list(entry["shape"])) for slot, entry in entries.items()}
 
     @property
-    def shared_values(self) -> dict[str, Any]:
+    def shared_values(self) -> dict[str, object]:
         return {slot: self.arrays[name]["checksum"] for slot, name in self.shared.items()}
 
 

@@ -3,15 +3,16 @@
 import collections
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from paxlite.checkpoints import checksum
 from paxlite.checkpoints.pieces import Fill, Piece, name_of
 from paxlite.hardware import cluster
+from paxlite.storage.json_values import Json
 
-Arrays = Mapping[str, Mapping[str, Any]]  # By name: each one's shape, dtype and checksum.
+Arrays = Mapping[str, Mapping[str, Json]]  # By name: each one's shape, dtype and checksum.
 
 
 class _Read(NamedTuple):

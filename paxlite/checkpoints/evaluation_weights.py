@@ -1,17 +1,17 @@
 """Reads a checkpoint's weights as its optimizer means them to be used, with no config."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from paxlite.checkpoints.pieces import Fill, Index, Path, Piece, name_of, owner_and_rest
+from paxlite.checkpoints.checked import Arrays
+from paxlite.checkpoints.pieces import Fill, Index, Piece, name_of, owner_and_rest
 from paxlite.optimizer import shadows
+from paxlite.trees import Path
 
 
-def filled_by(fill: Fill, arrays: Mapping[str, Mapping[str, Any]]) -> Fill:
+def filled_by(fill: Fill, arrays: Arrays) -> Fill:
     """Fills pieces of weights, from what `fill` reads. `arrays` is the manifest's.
 
     A shadow is read in the same pieces as its weight and for as many holders, so `fill` sees whole

@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -46,7 +45,7 @@ def rotary_changes(old: Settings, new: Settings) -> list[str]:
     return _changes(old, new, rotary=True)
 
 
-def _settings(path: str, value: Any) -> Iterator[tuple[str, str]]:
+def _settings(path: str, value: object) -> Iterator[tuple[str, str]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield path, type(value).__name__
         for field in _fields_of_the_model(type(value)):
@@ -73,7 +72,7 @@ def _settings(path: str, value: Any) -> Iterator[tuple[str, str]]:
         yield path, getattr(value, "__name__", type(value).__name__)
 
 
-def _fields_of_the_model(cls: type) -> list[dataclasses.Field[Any]]:
+def _fields_of_the_model(cls: type) -> list[dataclasses.Field[object]]:
     inherited = (name for base in cls.__mro__[1:] for name in _marked(base) or ())
     own = _marked(cls)
     left_out = {*_FLAX_FIELDS, *inherited, *(_UNMARKED if own is None else own)}

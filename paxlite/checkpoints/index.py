@@ -4,16 +4,15 @@ Each process writes an index of its own, and they are then joined. Orbax can do 
 takes the folder for a glob, and only warns when that matches nothing.
 """
 
-from typing import Any
-
 import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
 from paxlite.errors import InputError
 from paxlite.storage import paths, text_files
+from paxlite.storage.json_values import Json, JsonObject
 
-Spec = dict[str, Any]  # TensorStore's, as JSON.
+Spec = JsonObject  # TensorStore's, as JSON.
 
 _PROCESS = "ocdbt.process_"
 _JOINED = "manifest.ocdbt"
@@ -66,7 +65,7 @@ def _joined(folder: epath.Path, context: ts.Context, transaction: ts.Transaction
     return whole
 
 
-def _open(folder: epath.Path, context: ts.Context, **options: Any) -> ts.KvStore:
+def _open(folder: epath.Path, context: ts.Context, **options: Json) -> ts.KvStore:
     return ts.KvStore.open(_spec(folder, context) | options, context=context).result()
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from etils import epath
 
@@ -15,6 +14,7 @@ from paxlite.data.positions import Position
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.storage import paths
+from paxlite.storage.json_values import JsonObject
 
 FORMAT_VERSION = 2
 FILE_NAME = "paxlite.json"
@@ -33,13 +33,13 @@ class Manifest:
     # As `Optimizer.expressions` gives them.
     expressions: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     # By name: each stored array's shape, dtype and checksum.
-    arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    arrays: dict[str, JsonObject] = dataclasses.field(default_factory=dict)
     chat_template: str | None = None  # The text of the file that `CHAT_TEMPLATE` named.
     lora_scale: float | None = None  # Of its adapters, if it has any.
     base: Origin | None = None  # What they are for, if that came from `INIT_FROM`.
 
     @property
-    def with_base(self) -> dict[str, dict[str, Any]]:
+    def with_base(self) -> dict[str, JsonObject]:
         """`arrays`, and those that the checkpoint leaves out."""
         return self.arrays | self.base.arrays if self.base else self.arrays
 
@@ -81,5 +81,5 @@ class Manifest:
         return cls(**content, sources=sources, base=base and Origin(**base))
 
 
-def _digest(content: dict[str, Any]) -> str:
+def _digest(content: JsonObject) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,11 +1,11 @@
 """Where the frozen base of a run with adapters comes from, as its checkpoints record it."""
 
 import dataclasses
-from typing import Any
 
 from paxlite.checkpoints.damage import TRY_AGAIN
 from paxlite.errors import InputError
 from paxlite.storage import hub, paths
+from paxlite.storage.json_values import JsonObject
 
 
 class BaseError(InputError):
@@ -19,7 +19,7 @@ class Origin:
     revision: str | None = None  # On the Hub.
     step: int | None = None  # Of that checkpoint. None for a published model.
     # The weights that the checkpoint leaves out, by name, with their checksums in float32.
-    arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    arrays: dict[str, JsonObject] = dataclasses.field(default_factory=dict)
 
     @property
     def is_left_out(self) -> bool:

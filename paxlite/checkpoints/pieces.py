@@ -7,23 +7,24 @@ done on the host, shard by shard, so it compiles nothing and needs no room on a 
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import make_single_device_sharding
+from jax.tree_util import KeyPath
 
 from paxlite.stages.train_step import BankState, State
-from paxlite.stages.units import Bank, Shapes
+from paxlite.stages.units import Bank
+from paxlite.trees import Path, Shapes
 
-Path = tuple[str, ...]  # Such as ("weights", "layers", "3", "attention", "query", "kernel").
 Index = tuple[slice, ...]
 
 
 class Piece(NamedTuple):
     """The part of a stored array that lies in one shard."""
 
-    path: Path
+    path: Path  # Such as ("weights", "layers", "3", "attention", "query", "kernel").
     shape: tuple[int, ...]  # Of the whole stored array.
     where: Index
     data: np.ndarray
@@ -47,7 +48,7 @@ class _Leaf:
     shape: tuple[int, ...]  # Of each stored array.
 
     @classmethod
-    def of(cls, bank: Bank, key_path: Sequence[Any], shape: tuple[int, ...]) -> "_Leaf":
+    def of(cls, bank: Bank, key_path: KeyPath, shape: tuple[int, ...]) -> "_Leaf":
         group, *rest = (jax.tree_util.keystr((key,), simple=True) for key in key_path)
         owners: list[Path] = [("layers", str(layer)) for layer in bank.layers]
         paths = [(group, *owner, *rest) for owner in owners or [(bank.name,)]]
@@ -147,7 +148,7 @@ def read_whole(fill: Fill, path: Path, share: Share) -> np.ndarray:
 def copy_to_devices(banks: Sequence[Bank], shapes: Mapping[str, BankState], fill: Fill) -> State:
     """A state with these shapes. The host holds one shard of one array at a time."""
 
-    def load(bank: Bank, key_path: Sequence[Any], wanted: Shapes) -> jax.Array:
+    def load(bank: Bank, key_path: KeyPath, wanted: Shapes) -> jax.Array:
         shape = _as_numbers(wanted)
         leaf, holders = _Leaf.of(bank, key_path, shape.shape), _holders(shape)
         shards, memory = [], shape.sharding.memory_kind
@@ -168,19 +169,19 @@ def copy_to_devices(banks: Sequence[Bank], shapes: Mapping[str, BankState], fill
     }
 
 
-def _holders(shape: Shapes) -> list[tuple[Index, list[Any]]]:
+def _holders(shape: Shapes) -> list[tuple[Index, list[jax.Device]]]:
     """Each distinct shard that this process holds, with the devices that hold it."""
-    holders: dict[str, tuple[Index, list[Any]]] = {}
+    holders: dict[str, tuple[Index, list[jax.Device]]] = {}
     for device, index in shape.sharding.addressable_devices_indices_map(shape.shape).items():
         holders.setdefault(str(index), (index, []))[1].append(device)
     return list(holders.values())
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _as_numbers(leaf: Any) -> Shapes:
+def _as_numbers(leaf: jax.Array | jax.ShapeDtypeStruct) -> Shapes:
     """A random key in an optimizer's state is stored as its two words."""
     shape, dtype = ((*leaf.shape, 2), np.uint32) if _is_key(leaf) else (leaf.shape, leaf.dtype)
     return jax.ShapeDtypeStruct(shape, dtype, sharding=leaf.sharding)

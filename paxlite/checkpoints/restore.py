@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 from etils import epath
@@ -29,6 +28,8 @@ from paxlite.hardware import cluster
 from paxlite.layers import lora
 from paxlite.stages.train_step import BankState, State, TrainStep, weights_of
 from paxlite.storage import paths
+from paxlite.storage.json_values import Json
+from paxlite.trees import Tree
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Restorer:
     config: str
     weights_only: bool = False
     # What becomes of the arrays, given the way to read them. By default they go to the devices.
-    take: Callable[[pieces.Fill], Any] | None = None
+    take: Callable[[pieces.Fill], Tree] | None = None
     bases: Bases | None = None  # For a checkpoint that leaves its base out.
     # The `INIT_FROM` that is read. Then the weights' shapes must match, but no setting.
     other_run: str | None = None
@@ -78,10 +79,8 @@ class Restorer:
 
     def _newest_of(self, folder: epath.Path, steps: list[int], step: int | None) -> Restored | None:
         if step is not None and step not in steps:
-            raise InputError(
-                f"--checkpoint_step is {step}, but {folder} has "
-                f"{f'only the steps {steps}. Give one of those' if steps else 'no checkpoint'}."
-            )
+            has = f"only the steps {steps}. Give one of those" if steps else "no checkpoint"
+            raise InputError(f"--checkpoint_step is {step}, but {folder} has {has}.")
         damaged: list[int] = []
         for candidate in reversed(steps) if step is None else [step]:
             path = folder / str(candidate)
@@ -201,7 +200,7 @@ class Restorer:
         """Of the arrays whose names are `among` those meant."""
         has_base = manifest.lora_scale or self.train_step.executor.model.lora
 
-        def form(name: str, array: Mapping[str, Any]) -> str:
+        def form(name: str, array: Mapping[str, Json]) -> str:
             is_cast = has_base and name.startswith("weights.")  # It follows `FPROP_DTYPE`.
             return f"{'' if is_cast else array['dtype']}{array['shape']}"
 

@@ -16,7 +16,7 @@ from etils import epath
 from paxlite.checkpoints import arrays, checksum, index, pieces
 from paxlite.checkpoints.damage import TRY_AGAIN, DamagedError
 from paxlite.checkpoints.manifest import Manifest
-from paxlite.checkpoints.pieces import Path, Share
+from paxlite.checkpoints.pieces import Share
 from paxlite.errors import StorageError
 from paxlite.experiment import Checkpointing
 from paxlite.hardware import cluster
@@ -24,6 +24,7 @@ from paxlite.layers import lora
 from paxlite.stages.train_step import State
 from paxlite.stages.units import Bank
 from paxlite.storage import paths
+from paxlite.trees import Path
 
 logger = logging.getLogger(__name__)
 

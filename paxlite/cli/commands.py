@@ -10,7 +10,6 @@ from absl.flags import FlagValues
 from etils import epath
 
 from paxlite.cli import flags, startup
-from paxlite.config import checks
 from paxlite.data.dataset import Dataset, RandomTokens
 from paxlite.errors import InputError, StuckError
 from paxlite.hardware import cluster, compiler_options, host
@@ -88,7 +87,7 @@ def plan(given: FlagValues) -> int:
             request.check_compiler_options()
             loaded.check_can_be_set((*tables.WITH_THE_MESH, *tables.SEARCHED))
             margin = _MESH_MARGIN if given.margin is None else given.margin
-            result, entries = request.searched_with_mesh(margin, checks.check_axes)
+            result, entries = request.searched_with_mesh(margin)
             logger.info("%s", tables.runners_up(entries))
             found = [tables.mesh_as_gin(result), tables.as_gin(result)]
         else:

@@ -8,9 +8,14 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from paxlite.errors import InputError
+
+if TYPE_CHECKING:
+    from etils import epath
+
+    from paxlite.run.metrics import Row
 
 File = str | os.PathLike[str]
 
@@ -20,8 +25,8 @@ _one_at_a_time = threading.Lock()  # The devices, gin and JAX's settings are the
 class Result(NamedTuple):
     """A run's folder, and the fields of `metrics.jsonl` for the last step that it has."""
 
-    folder: Any  # A `pathlib.Path`, or for a bucket, an `etils.epath.Path`.
-    metrics: dict[str, Any]
+    folder: "Path | epath.Path"  # The second in a bucket.
+    metrics: "Row"
 
 
 def train(
@@ -65,14 +70,16 @@ def train(
     return Result(folder if paths.is_remote(folder) else Path(folder), metrics)
 
 
-def _as_flags(flag: str, parameter: str, given: Any) -> list[str]:
+def _as_flags(flag: str, parameter: str, given: object) -> list[str]:
     values = [given]
     if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
         values = list(given)
+    flags = []
     for value in values:
         if not isinstance(value, str | os.PathLike):
             raise InputError(f"{parameter} has {value!r}. Give a string, as for --{flag}.")
-    return [f"--{flag}={os.fspath(value)}" for value in values]
+        flags.append(f"--{flag}={os.fspath(value)}")
+    return flags
 
 
 @contextlib.contextmanager

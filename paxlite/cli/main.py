@@ -7,21 +7,24 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import paxlite
 from paxlite.cli import flags, log
 from paxlite.errors import InputError, RunError, StuckError
 from paxlite.run import signals
 
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
 
 class _Log(io.FileIO):
     """Drops what it cannot write, so that a closed terminal or pipe does not end a run."""
 
-    def write(self, data: Any) -> int:
+    def write(self, data: "ReadableBuffer") -> int:
         with contextlib.suppress(OSError):
-            return super().write(data) or len(data)
-        return len(data)
+            return super().write(data) or memoryview(data).nbytes
+        return memoryview(data).nbytes
 
 
 def main(arguments: Sequence[str]) -> int:

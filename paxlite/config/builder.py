@@ -14,7 +14,8 @@ import gin
 from paxlite.config import parameter_groups, syntax, values
 from paxlite.config.bindings import Bindings
 from paxlite.config.names import Names, constant
-from paxlite.config.syntax import Binding, Key, Macro, Reference
+from paxlite.config.syntax import Binding, GinValue, Key, Macro, Reference
+from paxlite.config.values import Annotation, Built
 from paxlite.errors import InputError, blamed_on_input, suggestion
 from paxlite.experiment import LoggerSpec, LoggerSpecs
 from paxlite.optimizer.factories import Factory
@@ -26,14 +27,14 @@ _MAX_VALUES = 100_000
 
 
 class Builder:
-    def __init__(self, bindings: Bindings, names: Names, given: Mapping[Key, Any]) -> None:
+    def __init__(self, bindings: Bindings, names: Names, given: Mapping[Key, Built]) -> None:
         """`given` holds finished values that take the place of those keys' bindings."""
         self.bindings, self.names, self.given = bindings, names, given
         self._under_way: list[tuple[Binding, str]] = []
         self._count = 0
-        self._partials: dict[tuple[str, str], functools.partial[Any]] = {}
+        self._partials: dict[tuple[str, str], functools.partial[Built]] = {}
 
-    def value(self, binding: Binding, annotation: Any, scope: str = "") -> Any:
+    def value(self, binding: Binding, annotation: Annotation, scope: str = "") -> Built:
         """The value of `binding`, checked against `annotation`."""
         if binding.key in self.given:
             return self.given[binding.key]
@@ -53,12 +54,12 @@ class Builder:
             self._under_way.pop()
         return value
 
-    def call(self, reference: Reference, scope: str = "") -> Any:
+    def call(self, reference: Reference, scope: str = "") -> Built:
         ready = self._ready_to_call(reference, scope)
         with blamed_on_input(repr(reference)):
             return ready()
 
-    def _ready_to_call(self, reference: Reference, scope: str) -> functools.partial[Any]:
+    def _ready_to_call(self, reference: Reference, scope: str) -> functools.partial[Built]:
         target, arguments = self.names[reference.name], self._arguments(reference, scope)
         for name, parameter in values.parameters(target).items():
             is_required = parameter.default is parameter.empty or parameter.default is gin.REQUIRED
@@ -82,7 +83,7 @@ class Builder:
                 "values. Use fewer."
             )
 
-    def _part(self, part: Macro | Reference, annotation: Any, scope: str) -> Any:
+    def _part(self, part: Macro | Reference, annotation: Annotation, scope: str) -> Built:
         if isinstance(part, Macro):
             return self._macro(part, Any)
         if annotation is Factory:
@@ -95,7 +96,7 @@ class Builder:
         arguments = self._arguments(part, scope)
         return self._partial(part, scope, arguments) if arguments else target
 
-    def _macro(self, macro: Macro, annotation: Any) -> Any:
+    def _macro(self, macro: Macro, annotation: Annotation) -> Built:
         if member := constant(macro.name):
             return member
         if binding := self.bindings.macro(macro.name):
@@ -139,7 +140,7 @@ class Builder:
             specs.append(LoggerSpec(reference.name.rpartition(".")[2], make))
         return tuple(specs)
 
-    def _written(self, value: Any) -> Any:
+    def _written(self, value: GinValue) -> GinValue:
         """`value`, or if it is a macro, what that stands for, with nothing built."""
         if not isinstance(value, Macro):
             return value
@@ -166,13 +167,13 @@ class Builder:
         return self._partial(reference, scope, arguments)
 
     def _partial(
-        self, reference: Reference, scope: str, arguments: Mapping[str, Any]
-    ) -> functools.partial[Any]:
+        self, reference: Reference, scope: str, arguments: Mapping[str, Built]
+    ) -> functools.partial[Built]:
         """One object for each, so that the blocks or the groups which name it can be equal."""
         new = functools.partial(self.names[reference.name], **arguments)
         return self._partials.setdefault((reference.name, reference.scope or scope), new)
 
-    def _arguments(self, reference: Reference, scope: str) -> dict[str, Any]:
+    def _arguments(self, reference: Reference, scope: str) -> dict[str, Built]:
         scope = reference.scope or scope
         target, bound = self.names[reference.name], self.bindings.arguments(reference.name, scope)
         declared = values.parameters(target)

@@ -8,7 +8,6 @@ import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -17,6 +16,7 @@ import optax
 from gin.selector_map import SelectorMap
 
 from paxlite import layers
+from paxlite.config.values import Target
 from paxlite.data.dataset import Data, RandomTokens
 from paxlite.data.files import folder_split, python_library
 from paxlite.errors import InputError, blamed_on_input, suggestion
@@ -40,7 +40,7 @@ from paxlite.policy import CheckpointPolicy, PolicySpec
 from paxlite.run.wandb_logger import WandbLogger
 from paxlite.stages.pipelining import Pipelining
 
-_OURS: tuple[Any, ...] = (
+_OURS: tuple[Target, ...] = (
     *(Experiment, LanguageModel, Pipelining, MeshSpec, Data, Optimizer, Training, Checkpointing),
     *(getattr(layers, name) for name in layers.__all__),
     *(BlockwiseAttention, CudnnAttention, MosaicGpuAttention, PlatformAttention, SplashAttention),
@@ -60,7 +60,7 @@ _MODULES = {
 _USUAL_IMPORTS = {"jnp": "jax.numpy", "nn": "flax.linen"}
 
 
-def _built_in() -> Iterator[tuple[str, Any]]:
+def _built_in() -> Iterator[tuple[str, Target]]:
     yield from ((f"paxlite.{target.__name__}", target) for target in _OURS)
     yield from ((f"flax.linen.{name}", getattr(nn, name)) for name in ("LayerNorm", "RMSNorm"))
     yield from ((f"jax.numpy.{name}", getattr(jnp, name)) for name in ("float32", "bfloat16"))
@@ -87,7 +87,7 @@ class Names:
             for name, target in _defined_in(module):
                 self._users[f"{module.__name__}.{name}"] = target
 
-    def __getitem__(self, full_name: str) -> Any:
+    def __getitem__(self, full_name: str) -> Target:
         return self._users.get(full_name) or self._built_in[full_name]
 
     def check_import(self, module: str) -> None:
@@ -136,7 +136,7 @@ def constant(macro: str) -> CheckpointPolicy | None:
     return CheckpointPolicy[member.upper()]
 
 
-def _defined_in(module: types.ModuleType) -> Iterator[tuple[str, Any]]:
+def _defined_in(module: types.ModuleType) -> Iterator[tuple[str, Target]]:
     """A module's own classes and functions. What it imports from elsewhere stays out of reach."""
     for name, target in vars(module).items():
         home = f"{getattr(target, '__module__', '')}."

@@ -1,14 +1,14 @@
 """The form in which a gin file writes `PARAMETER_GROUPS`."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from paxlite.config.syntax import Binding
+from paxlite.config.syntax import Binding, GinValue
+from paxlite.config.values import Annotation
 from paxlite.errors import InputError, NonNegative, suggestion
 from paxlite.optimizer.factories import Factory
 
 # By the key, the field of a `Group` that it sets and the annotation that it is held to.
-KEYS: dict[str, tuple[str, Any]] = {
+KEYS: dict[str, tuple[str, Annotation]] = {
     "LEARNING_RATE_SCALE": ("learning_rate_scale", NonNegative),
     "WEIGHT_DECAY": ("weight_decay", NonNegative),
     "OPTIMIZER": ("factory", Factory),
@@ -17,7 +17,9 @@ KEYS: dict[str, tuple[str, Any]] = {
 _EXAMPLE = "[('embedding/', {'LEARNING_RATE_SCALE': 0.1})]"
 
 
-def pairs(binding: Binding, expand: Callable[[Any], Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+def pairs(
+    binding: Binding, expand: Callable[[GinValue], GinValue]
+) -> Iterator[tuple[str, dict[str, GinValue]]]:
     """Each group's expression and settings, as written. `expand` looks a macro up."""
     name, groups = binding.key.short, binding.value
     if not isinstance(groups, list | tuple):
@@ -36,7 +38,7 @@ def pairs(binding: Binding, expand: Callable[[Any], Any]) -> Iterator[tuple[str,
                 )
 
 
-def _check_keys(name: str, expression: str, settings: dict[Any, Any]) -> None:
+def _check_keys(name: str, expression: str, settings: dict[GinValue, GinValue]) -> None:
     for key in settings:
         if key not in KEYS:
             raise InputError(

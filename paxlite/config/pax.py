@@ -6,11 +6,20 @@ go before it. Later files and the command line may use both Pax's names and the 
 
 import dataclasses
 import logging
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple
 
 from paxlite.config import rules, syntax
-from paxlite.config.syntax import Binding, Import, Include, Key, Macro, Reference, Statement
+from paxlite.config.syntax import (
+    Binding,
+    GinValue,
+    Import,
+    Include,
+    Key,
+    Macro,
+    Reference,
+    Statement,
+)
 from paxlite.errors import InputError, suggestion
 
 logger = logging.getLogger(__name__)
@@ -20,13 +29,13 @@ class _Converted(NamedTuple):
     """A parameter whose native form depends on its value."""
 
     key: str
-    convert: Callable[[Any], Any]
+    convert: Callable[[GinValue], GinValue]
 
 
 class _Only(NamedTuple):
     """A parameter for a feature that we lack, or always have, with the values that mean that."""
 
-    values: tuple[Any, ...]
+    values: tuple[GinValue, ...]
 
 
 class _Part(NamedTuple):
@@ -62,7 +71,7 @@ _MODEL = {
     "ATTEN_LOGIT_CAP": _Converted("paxlite.Attention.soft_cap", lambda cap: cap or None),
     **dict.fromkeys(("RELATIVE_BIAS", "ENABLE_DCONV", "STREAM_IO"), _Only((False,))),
 }
-_CLASSES: dict[str, dict[str, Any]] = {
+_CLASSES: dict[str, Mapping[str, object]] = {
     "TransformerLmSpmdPipeline": _MODEL,
     "PileUnsupervisedDataset": _same("MAX_SEQ_LEN", "PERCORE_BATCH_SIZE", "PACKED_INPUT"),
     "Adam": {
@@ -134,7 +143,8 @@ class Dialect:
         theirs: dict[tuple[str, str], Binding] = {}
         for each in statements:
             if not isinstance(each, Binding):
-                native += [] if self._is_on and _is_from_pax(each) else [each]
+                if not (self._is_on and _is_from_pax(each)):
+                    native.append(each)
                 continue
             with syntax.at(each.place):
                 each = dataclasses.replace(each, value=self._value(each))
@@ -150,8 +160,8 @@ class Dialect:
         is_pax = self._imports.get(first, is_usual and first not in self._user_modules)
         return name if self._is_on and is_pax else None
 
-    def _value(self, binding: Binding) -> Any:
-        def native(part: Macro | Reference) -> Any:
+    def _value(self, binding: Binding) -> GinValue:
+        def native(part: Macro | Reference) -> GinValue:
             if isinstance(part, Macro):
                 owner, _, member = part.name.rpartition(".")
                 is_policy = owner.endswith("AutodiffCheckpointType")
@@ -193,7 +203,7 @@ class _Translation:
         added = [b for key, b in made.items() if key.target or b.value != Macro(key.name)]
         return self._without_clashes(added)
 
-    def _native(self, name: str, binding: Binding) -> Iterator[tuple[Key, Any]]:
+    def _native(self, name: str, binding: Binding) -> Iterator[tuple[Key, GinValue]]:
         key, known = binding.key, _CLASSES.get(_known(name, binding.key.target), {})
         rule = None if key.scope else known.get(key.name)
         if rule is None:
@@ -220,7 +230,7 @@ class _Translation:
             raise InputError(f"{key} must be a {rule.of}, from this file, but it is {value!r}.")
         self.used_up |= {part.name for part in syntax.parts_of(binding) if isinstance(part, Macro)}
 
-    def _literal(self, value: Any) -> Any:
+    def _literal(self, value: GinValue) -> GinValue:
         for _ in self.macros:  # At most this many steps, even in a circle.
             value = self.macros.get(value.name, value) if isinstance(value, Macro) else value
         return value

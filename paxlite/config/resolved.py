@@ -8,12 +8,15 @@ from typing import Any
 
 import gin
 
-from paxlite.config import checks, stack, syntax, unread
+from paxlite.checks import mesh as mesh_checks
+from paxlite.checks import model as model_checks
+from paxlite.config import stack, syntax, unread
 from paxlite.config.bindings import EPOCHS, EXPERIMENT, STACK, Bindings
 from paxlite.config.builder import Builder
 from paxlite.config.names import Names
 from paxlite.config.sources import LOGGERS_END, LOGGERS_START, Reader
 from paxlite.config.syntax import Binding, Key, Macro, macro_key, parts_of
+from paxlite.config.values import Built
 from paxlite.errors import INT32_MAX, InputError
 from paxlite.experiment import Experiment, Training
 from paxlite.layers.stack import Stack
@@ -45,7 +48,7 @@ def load(
 class Config:
     def __init__(self, history: Sequence[Binding], names: Names) -> None:
         self._history, self._names, self._bindings = history, names, Bindings(history)
-        self._from_stack: dict[Key, Any] = {}
+        self._from_stack: dict[Key, Built] = {}
         gin.clear_config()
         with self.placing_errors():
             self._from_stack = self._reduce_stack()
@@ -55,7 +58,7 @@ class Config:
             unread.check(history, self._replaced)
             builder = Builder(self._bindings, names, self._from_stack | endless)
             self.experiment: Experiment = builder.call(EXPERIMENT)
-            checks.check_model(self.experiment)
+            model_checks.check(self.experiment)
 
     def lasting(self, steps: int) -> Experiment:
         """The experiment of a run whose `NUM_EPOCHS` has come to this many steps."""
@@ -67,7 +70,8 @@ class Config:
             logger.warning(
                 "WARMUP_STEPS is %d, but NUM_EPOCHS gives only %d steps. The warm-up takes a tenth "
                 "of those.",
-                *(warmup.value, steps),
+                warmup.value,
+                steps,
             )
         builder = Builder(self._bindings, self._names, given)
         bound = self._bindings.arguments(EXPERIMENT.name, "")
@@ -78,7 +82,7 @@ class Config:
     def check(self, device_count: int | None = None) -> None:
         """Checks what depends on the number of devices. Without one, a -1 in the mesh is 1."""
         with self.placing_errors():
-            checks.check_mesh(self.experiment, device_count)
+            mesh_checks.check(self.experiment, device_count)
 
     def check_can_be_set(self, macros: Sequence[str]) -> None:
         """Refuses a config in which a file added after the others could not set these macros."""
@@ -147,14 +151,14 @@ class Config:
     def _wired_to(self, macro: str) -> list[Key]:
         return [b.key for b in self._history if b.is_default and b.value == Macro(macro)]
 
-    def _from_epochs(self, steps: int) -> dict[Key, Any]:
+    def _from_epochs(self, steps: int) -> dict[Key, Built]:
         binding = self._bindings.latest[_EPOCHS]
         if Builder(self._bindings, self._names, {}).value(binding, Any) is None:
             return {}
         keys = macro_key("MAX_STEPS"), *self._wired_to("MAX_STEPS"), macro_key("DECAY_STEPS")
         return dict.fromkeys(keys, steps)
 
-    def _reduce_stack(self) -> dict[Key, Any]:
+    def _reduce_stack(self) -> dict[Key, Built]:
         binding = self._bindings.latest[macro_key(STACK.name)]
         tree = Builder(self._bindings, self._names, {}).value(binding, Stack | None)
         with syntax.at(binding.place):

@@ -6,7 +6,6 @@ import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-import paxlite
 from paxlite.config import pax, rules, syntax, values
 from paxlite.config.names import Names, constant
 from paxlite.config.syntax import Binding, Import, Include, Macro, Reference, Statement
@@ -20,7 +19,7 @@ LOGGERS_START = "# The loggers. A command that does not train passes over this p
 LOGGERS_END = "# The end of the loggers."
 
 # A wheel has the shipped files inside the package; a checkout has them beside it.
-_PACKAGE = Path(paxlite.__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "gin" if (_PACKAGE / "gin").is_dir() else _PACKAGE.parent / "gin"
 
 

@@ -1,14 +1,13 @@
 """Reduces a `STACK`, a tree of `Repeat` and `Pipeline`, to the macros that it is shorthand for."""
 
 import math
-from typing import Any
 
 from paxlite.errors import InputError
 from paxlite.layers import Pipeline, Repeat
 from paxlite.layers.stack import Stack, block_of, check_wrappers, depth, wrappers
 
 
-def as_macros(stack: Stack) -> dict[str, Any]:
+def as_macros(stack: Stack) -> dict[str, object]:
     """A `Repeat` outside the `Pipeline` is passes through the stages; one inside is a chunk."""
     chain = wrappers(stack)
     pipelines = [wrapper for wrapper in chain if isinstance(wrapper, Pipeline)]
@@ -19,7 +18,7 @@ def as_macros(stack: Stack) -> dict[str, Any]:
     stages = pipelines[0].num_stages if pipelines else 1
     passes = math.prod(wrapper.size for wrapper in outside)
 
-    macros: dict[str, Any] = {
+    macros: dict[str, object] = {
         "BLOCK": block_of(stack),
         "NUM_LAYERS": depth(stack),
         "NUM_STAGES": stages,

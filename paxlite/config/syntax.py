@@ -23,6 +23,8 @@ _FLAT_HEADER = re.compile(
 _FLAT_BLOCK = "__flat_block__"
 _WORDS = {"true": True, "false": False, "none": None}
 
+GinValue = Any  # Literals, lists, tuples and dicts, with macros and references among them.
+
 
 @dataclasses.dataclass(frozen=True)
 class Macro:
@@ -71,7 +73,7 @@ def macro_key(name: str) -> Key:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Binding:
     key: Key
-    value: Any  # Literals, lists, tuples and dicts, with macros and references among them.
+    value: GinValue
     place: str
     is_default: bool = False  # Whether it is a line of base.gin, as shipped.
     typed: str | None = None  # The value's text, if it is an argument on the command line.
@@ -160,7 +162,7 @@ def _parse_argument(text: str) -> list[Statement]:
         return parse(f"{key} = {value!r}", COMMAND_LINE)
 
 
-def transform(value: Any, function: Callable[[Macro | Reference], Any]) -> Any:
+def transform(value: GinValue, function: Callable[[Macro | Reference], GinValue]) -> GinValue:
     """`value` with `function` applied to each macro and reference in it."""
     if isinstance(value, list | tuple):
         return type(value)(transform(item, function) for item in value)
@@ -254,7 +256,7 @@ class _Parser(config_parser.ConfigParser):
         self.bare_words = bare_words
         super().__init__(text + "\n", _Delegate())
 
-    def _maybe_parse_basic_type(self) -> tuple[bool, Any]:
+    def _maybe_parse_basic_type(self) -> tuple[bool, GinValue]:
         token = self.current_token
         if token.type == tokenize.NAME:
             if not self.bare_words and token.string.lower() not in _WORDS:
@@ -273,7 +275,7 @@ class _Parser(config_parser.ConfigParser):
             self._raise_syntax_error("Only a number can have a minus sign.", location)
         return found, value
 
-    def _maybe_parse_container(self) -> tuple[bool, Any]:
+    def _maybe_parse_container(self) -> tuple[bool, GinValue]:
         location = self._current_location()
         try:
             return super()._maybe_parse_container()
@@ -281,7 +283,7 @@ class _Parser(config_parser.ConfigParser):
             self._raise_syntax_error("A list or a dict cannot be a dict's key.", location)
             raise
 
-    def _raise_syntax_error(self, msg: str, location: Any = None) -> None:
+    def _raise_syntax_error(self, msg: str, location: object = None) -> None:
         if msg.startswith("Expected newline"):
             msg = "A line holds one binding of one value. Gin has no arithmetic or arguments."
         elif msg.startswith("Expected indentation"):

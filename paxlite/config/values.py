@@ -18,6 +18,10 @@ import numpy as np
 from paxlite.config.syntax import Binding
 from paxlite.errors import InputError, Range, suggestion
 
+Annotation = Any  # Of a parameter: a class, a union, an `Annotated` and so on.
+Target = Any  # A class or a function that a gin file can name.
+Built = Any  # A value with its macros looked up and its references called.
+
 _DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
 _SEQUENCES = (tuple, list, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
@@ -35,7 +39,7 @@ class _TooLargeError(Exception):
 
 
 @functools.cache
-def parameters(target: Any) -> Mapping[str, inspect.Parameter]:
+def parameters(target: Target) -> Mapping[str, inspect.Parameter]:
     """What a gin file can bind on a class or function, with annotations evaluated."""
     is_module = inspect.isclass(target) and issubclass(target, nn.Module)
     try:
@@ -50,7 +54,7 @@ def parameters(target: Any) -> Mapping[str, inspect.Parameter]:
     }
 
 
-def _evaluated(annotation: Any, target: Any) -> Any:
+def _evaluated(annotation: Annotation, target: Target) -> Annotation:
     if not isinstance(annotation, str):
         return Any if annotation is inspect.Parameter.empty else annotation
     try:
@@ -59,12 +63,12 @@ def _evaluated(annotation: Any, target: Any) -> Any:
         return Any
 
 
-def options(annotation: Any) -> tuple[Any, ...]:
+def options(annotation: Annotation) -> tuple[Annotation, ...]:
     is_union = get_origin(annotation) in (Union, types.UnionType)
     return get_args(annotation) if is_union else (annotation,)
 
 
-def convert(value: Any, annotation: Any, binding: Binding) -> Any:
+def convert(value: Built, annotation: Annotation, binding: Binding) -> Built:
     """`value`, which `binding` gives, as `annotation` wants it."""
     fact = f"{binding.key.short} is {repr(binding.value)[:200]}"
     try:
@@ -93,7 +97,7 @@ def _how_to_quote(binding: Binding) -> str:
     return f"{advice}."
 
 
-def _check_fits_float32(value: Any) -> None:
+def _check_fits_float32(value: Built) -> None:
     """A larger number would become infinite on the devices, with no more than NumPy's warning."""
     if isinstance(value, list | tuple):
         for item in value:
@@ -102,8 +106,8 @@ def _check_fits_float32(value: Any) -> None:
         raise _TooLargeError(_FLOAT32_MAX)
 
 
-def _convert(value: Any, annotation: Any) -> Any:
-    origin, args = get_origin(annotation), get_args(annotation)
+def _convert(value: Built, annotation: Annotation) -> Built:
+    origin, args = _origin_and_args(annotation)
     if len(options(annotation)) > 1:
         for option in sorted(args, key=lambda option: option is not type(value)):
             try:
@@ -125,9 +129,8 @@ def _convert(value: Any, annotation: Any) -> Any:
     elif (origin or annotation) in _SEQUENCES:
         if isinstance(value, list | tuple):
             item = args[0] if len(args) == 1 or args[-1:] == (...,) else Any
-            return (list if list in (origin, annotation) else tuple)(
-                _convert(v, item) for v in value
-            )
+            items = [_convert(each, item) for each in value]
+            return items if list in (origin, annotation) else tuple(items)
     elif (origin or annotation) in _MAPPINGS:
         if isinstance(value, dict):
             key, item = args or (Any, Any)
@@ -137,7 +140,7 @@ def _convert(value: Any, annotation: Any) -> Any:
     raise _MismatchError
 
 
-def _convert_single(value: Any, kind: Any) -> Any:
+def _convert_single(value: Built, kind: Annotation) -> Built:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if kind is int and is_number and value % 1 == 0:
         return int(value)
@@ -148,12 +151,21 @@ def _convert_single(value: Any, kind: Any) -> Any:
     if kind is Any or not inspect.isclass(kind):
         # A field of a Flax module must be hashable.
         return tuple(_convert_single(v, Any) for v in value) if isinstance(value, list) else value
-    if callable(value) if getattr(kind, "_is_protocol", False) else isinstance(value, kind):
+    fits = callable(value) if _is_protocol(kind) else isinstance(value, kind)
+    if fits:
         return value
     raise _MismatchError
 
 
-def _choices(annotation: Any) -> Mapping[str, Any]:
+def _origin_and_args(annotation: Annotation) -> tuple[Annotation, tuple[Annotation, ...]]:
+    return get_origin(annotation), get_args(annotation)
+
+
+def _is_protocol(kind: Annotation) -> bool:
+    return getattr(kind, "_is_protocol", False)
+
+
+def _choices(annotation: Annotation) -> Mapping[str, Built]:
     if annotation is np.dtype:
         return _DTYPES
     if get_origin(annotation) is Literal and all(isinstance(a, str) for a in get_args(annotation)):
@@ -162,13 +174,13 @@ def _choices(annotation: Any) -> Mapping[str, Any]:
     return annotation.__members__ if is_enum else {}
 
 
-def _known_words(annotation: Any) -> list[str]:
+def _known_words(annotation: Annotation) -> list[str]:
     inner = (word for arg in get_args(annotation) for word in _known_words(arg))
     return [*_choices(annotation), *inner]
 
 
-def _describe(annotation: Any) -> str:
-    origin, args = get_origin(annotation), get_args(annotation)
+def _describe(annotation: Annotation) -> str:
+    origin, args = _origin_and_args(annotation)
     if len(options(annotation)) > 1:
         return ", or ".join(dict.fromkeys(map(_describe, args)))
     if origin is Annotated:
@@ -184,6 +196,6 @@ def _describe(annotation: Any) -> str:
     if kind in _MAPPINGS:
         keys = "each key a string, " if args[:1] == (str,) else ""
         return f"a dict ({keys}each value {_describe(args[1])})" if args else "a dict"
-    if kind is collections.abc.Callable or getattr(kind, "_is_protocol", False):
+    if kind is collections.abc.Callable or _is_protocol(kind):
         return "a function, written with @"
     return "None" if kind is types.NoneType else _WORDS.get(kind, f"a {kind.__name__}")

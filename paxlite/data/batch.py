@@ -4,23 +4,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+Array = Any  # NumPy's on the host, and JAX's on the devices. The data needs no JAX.
+
 
 class Batch(NamedTuple):
     """Rows of tokens. Each field is an array of shape `[rows, positions]`."""
 
-    tokens: Any
-    targets: Any  # The token that follows each.
-    counted: Any  # Whether that target counts in the loss.
-    segment_ids: Any  # Which document of the row each token is from, from 1; 0 is padding.
-    positions: Any  # From 0 in each segment.
+    tokens: Array
+    targets: Array  # The token that follows each.
+    counted: Array  # Whether that target counts in the loss.
+    segment_ids: Array  # Which document of the row each token is from, from 1; 0 is padding.
+    positions: Array  # From 0 in each segment.
 
     @property
-    def real_positions(self) -> Any:
+    def real_positions(self) -> Array:
         """How many are not padding."""
         return (self.segment_ids > 0).sum()
 
     @property
-    def prompt_tokens(self) -> Any:
+    def prompt_tokens(self) -> Array:
         """How many targets go on with their document, but do not count."""
         own, following = self.segment_ids[..., :-1], self.segment_ids[..., 1:]
         return ((own > 0) & (own == following) & ~self.counted[..., :-1]).sum()

@@ -195,9 +195,10 @@ class Dataset:
             )
         if conversations and not index.too_long.conversations:
             logger.info(
-                "%s: %s conversation%s in %s row%s. None is cut, and each has tokens that count.",
-                *(setting, f"{conversations:,}", "s" * (conversations > 1)),
-                *(f"{len(rows):,}", "s" * (len(rows) > 1)),
+                "%s: %s in %s. None is cut, and each has tokens that count.",
+                setting,
+                terminal.counted(conversations, "conversation"),
+                terminal.counted(len(rows), "row"),
             )
         return rows
 
@@ -214,19 +215,14 @@ class Dataset:
             raise InputError(f"{changed} changed while it was read. Wait until it is written.")
         corpus = Corpus(list(filter(None, shards)))
         if not corpus.num_targets:
+            others = f", like the other {len(found) - 1} files" if len(found) > 1 else ""
             raise InputError(
-                f"{setting} has no text: {found[0]} is empty"
-                f"{f', like the other {len(found) - 1} files' if found[1:] else ''}. "
+                f"{setting} has no text: {found[0]} is empty{others}. "
                 "Give files with text in them.",
                 macro,
             )
-        logger.info(
-            "%s: %s tokens in %d file%s.",
-            setting,
-            f"{corpus.num_tokens:,}",
-            len(found),
-            "s" * (len(found) > 1),
-        )
+        in_files = terminal.counted(len(found), "file")
+        logger.info("%s: %s tokens in %s.", setting, f"{corpus.num_tokens:,}", in_files)
         return corpus
 
     def _tokenise(self, missing: list[Path], setting: _Setting) -> None:

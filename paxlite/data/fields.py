@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Container
-from typing import Any
 
 from paxlite.errors import InputError
 from paxlite.storage import text_files
+from paxlite.storage.json_values import Json
 
 Shape = tuple[str, ...]  # The fields that a row must have to be read in one way.
 
@@ -46,7 +46,7 @@ def lacks(text_field: str | None) -> str:
     )
 
 
-def text(value: Any, name: str, place: str) -> str:
+def text(value: Json, name: str, place: str) -> str:
     """`value`, which must be text. `name` is what a message calls it."""
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
@@ -63,6 +63,6 @@ def text(value: Any, name: str, place: str) -> str:
     return value
 
 
-def shown(value: Any) -> str:
+def shown(value: Json) -> str:
     """The start of a value, for a message."""
     return json.dumps(value, default=str, skipkeys=True)[:40]

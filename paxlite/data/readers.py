@@ -16,6 +16,8 @@ from paxlite.data.chat import conversation
 from paxlite.data.chat.conversation import Conversation
 from paxlite.errors import InputError
 from paxlite.storage import text_files
+from paxlite.storage.json_values import Json
+from paxlite.storage.text_files import Stream
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +47,8 @@ _MAY_BE_TEXT = (".txt", ".text")  # But people keep rows in them too.
 _JSON_LINE = re.compile(r'\{\s*"[^"\n]*"\s*:.*(\}[^\S\n]*\n|\Z)')
 _TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 _JSON_ARRAY = re.compile(r'\[\s*\{\s*"[^"\n]*"\s*:')
-_shapes_among = functools.lru_cache(
-    fields.shapes_among
-)  # A file's rows mostly have the same names.
+# A file's rows mostly have the same names.
+_shapes_among = functools.lru_cache(fields.shapes_among)
 
 
 def documents(
@@ -83,7 +84,7 @@ def documents(
         )
 
 
-def _unpacked(path: Path, packing: str, stream: Any) -> Any:
+def _unpacked(path: Path, packing: str, stream: Stream) -> Stream:
     if not stream.peek(1):  # Python's `gzip` would take it.
         raise InputError(f"{path} has no bytes, so it is cut short. Fetch it again.")
     if packing == ".gz":
@@ -112,7 +113,7 @@ def _apparent_format(path: Path, stream: BinaryIO, field: str | None) -> kinds.F
     return None
 
 
-def _shapes_of(row: Any, field: str | None, place: str) -> list[fields.Shape]:
+def _shapes_of(row: Json, field: str | None, place: str) -> list[fields.Shape]:
     if isinstance(row, list) and row and all(isinstance(turn, dict) for turn in row):
         raise InputError(
             f'{place}: this row is a list. If it holds turns, write it as {{"messages": [...]}}.'
@@ -127,7 +128,7 @@ def _shapes_of(row: Any, field: str | None, place: str) -> list[fields.Shape]:
     return [shape for shape in shapes if all(row[name] is not None for name in shape)] or shapes
 
 
-def _document(row: Any, shape: fields.Shape, place: str, is_text_field: bool) -> Document:
+def _document(row: Json, shape: fields.Shape, place: str, is_text_field: bool) -> Document:
     if shape == fields.EXAMPLE:
         if isinstance(row["prompt"], list):
             raise InputError(
@@ -142,14 +143,15 @@ def _document(row: Any, shape: fields.Shape, place: str, is_text_field: bool) ->
     return conversation.read(row, shape, place)
 
 
-def _warn_of_conversations(path: Path, row: Any, shapes: list[fields.Shape]) -> bool:
+def _warn_of_conversations(path: Path, row: Json, shapes: list[fields.Shape]) -> bool:
     """Returns whether the row has a conversation that is not read as one."""
     text = row[shapes[0][0]]
     if isinstance(text, str) and _TURNS.match(text):
         logger.warning(
             "In %s, %r is read as text, though it looks like turns. To read it as a conversation, "
             "name it 'messages', and set TEXT_FIELD = None.",
-            *(path, shapes[0][0]),
+            path,
+            shapes[0][0],
         )
         return True
     if any(shape in fields.CONVERSATIONS for shape in shapes[1:]):
@@ -157,7 +159,9 @@ def _warn_of_conversations(path: Path, row: Any, shapes: list[fields.Shape]) -> 
         way_out = "remove them" if shapes[0] == fields.EXAMPLE else "set TEXT_FIELD = None"
         logger.warning(
             "The rows of %s are read by their %s. To read their conversations, %s.",
-            *(path, names, way_out),
+            path,
+            names,
+            way_out,
         )
         return True
     return False

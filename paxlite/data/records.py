@@ -6,14 +6,15 @@ Each reader imports its library only when it is used.
 import itertools
 import struct
 from pathlib import Path
-from typing import Any
 
 from paxlite.data import fields, tfds
 from paxlite.data.json_rows import Rows
 from paxlite.errors import InputError, blamed_on_file
+from paxlite.storage.json_values import Json, JsonObject
+from paxlite.storage.text_files import Stream
 
 
-def parquet(path: Path, stream: Any, field: str | None) -> Rows:
+def parquet(path: Path, stream: Stream, field: str | None) -> Rows:
     try:
         from pyarrow.parquet import ParquetFile
     except ImportError as error:
@@ -38,14 +39,14 @@ def parquet(path: Path, stream: Any, field: str | None) -> Rows:
             raise EOFError(f"it gives {number} of its {file.metadata.num_rows} rows")
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: Json) -> Json:
     """Parquet gives each object every key that any in its place has, as among tools' arguments."""
     if isinstance(value, dict):
         return {key: _without_nulls(part) for key, part in value.items() if part is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def tfrecord(path: Path, stream: Any, field: str | None) -> Rows:
+def tfrecord(path: Path, stream: Stream, field: str | None) -> Rows:
     """A record is its length and its bytes, each followed by a checksum."""
     from google_crc32c import value as crc32c
 
@@ -66,7 +67,7 @@ def tfrecord(path: Path, stream: Any, field: str | None) -> Rows:
         yield place, row
 
 
-def array_record(path: Path, stream: Any, field: str | None) -> Rows:
+def array_record(path: Path, stream: Stream, field: str | None) -> Rows:
     from array_record.python.array_record_module import ArrayRecordReader
 
     reader = ArrayRecordReader(str(path))
@@ -79,7 +80,7 @@ def array_record(path: Path, stream: Any, field: str | None) -> Rows:
         yield place, row
 
 
-def _example(record: bytes) -> dict[str, Any]:
+def _example(record: bytes) -> JsonObject:
     """The features of a `tf.train.Example`. One that is not a single string is None.
 
     TFDS writes a list of objects as a feature for each key, such as `messages/role`.
@@ -91,7 +92,7 @@ def _example(record: bytes) -> dict[str, Any]:
         found = (field for each in parsed for field in unknown_fields.UnknownFieldSet(each))
         return [field.data for field in found if field.field_number == number]
 
-    row: dict[str, Any] = {}
+    row: JsonObject = {}
     lists: dict[str, dict[str, list[bytes]]] = {}
     for entry in children(children([record], 1), 1):  # Example.features, then Features.feature.
         (name,) = children([entry], 1)

@@ -5,12 +5,13 @@ import math
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from paxlite.data import kinds, not_data
 from paxlite.errors import InputError, blamed_on_file
+from paxlite.storage.text_files import Stream
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def describe(path: Path) -> TokenFile:
     return _npy(path) if kinds.of(path).format == "npy" else _megatron(path)
 
 
-def checked_tokens(path: Path, stream: Any, file: TokenFile, vocab_size: int) -> Iterator[bytes]:
+def checked_tokens(path: Path, stream: Stream, file: TokenFile, vocab_size: int) -> Iterator[bytes]:
     """The tokens' bytes, once each is known to lie in the vocabulary."""
     stream.seek(file.offset)
     for start in range(0, file.num_tokens, _STRIDE):
@@ -145,7 +146,8 @@ def _megatron(path: Path) -> TokenFile:
             if sequences - last_bound > 1:
                 logger.warning(
                     "%s puts its last %d sequences in no document. They are read as one.",
-                    *(index, sequences - last_bound),
+                    index,
+                    sequences - last_bound,
                 )
             yield np.array([num_tokens])
 

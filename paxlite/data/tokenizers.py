@@ -14,6 +14,7 @@ import numpy as np
 from paxlite.data.tokenizer_files import resolution, sentencepiece_json, side_files, tokenizer_json
 from paxlite.errors import InputError, gist
 from paxlite.storage import hub
+from paxlite.storage.json_values import JsonObject
 
 # In a folder, the first is taken.
 FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
@@ -172,7 +173,7 @@ def end_name(resolved: resolution.Resolved, tokenizer: Tokenizer) -> str:
     return names[tokenizer.end_token]
 
 
-def _of_bytes() -> tokenizer_json.Json:
+def _of_bytes() -> JsonObject:
     """GPT-2's way to name each byte by a printable character, with no merges."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     spare = map(chr, itertools.count(256))

@@ -1,7 +1,6 @@
 """Checks the devices' parts one at a time: links, collectives, the kernels, and host memory."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from paxlite.layers.experts.grouped import GroupedKernel
 from paxlite.layers.experts.kernels import TileLoop
 from paxlite.policy import CheckpointPolicy
 from paxlite.stages import links
-from paxlite.stages.runtime import Program, Role
+from paxlite.stages.runtime import Program
 
 _PLAIN_LENGTH = 384  # Three of the blockwise kernel's tiles. The plain formula is quadratic.
 _PLAIN_WIDTH = 128  # Of the experts. The plain formula gives every row to every one.
@@ -46,14 +45,11 @@ def collectives(job: Job) -> str:
 
         numbers = np.arange(mesh.size, dtype=np.int32).reshape(mesh.devices.shape)
         x = executor.runtime.from_host(numbers, stage, spread)
-        program = Program(
-            sums, "doctor", stage, mesh, executor.compiler_options, x.sharding, role=Role.OTHER
-        )
+        program = Program(sums, executor.site("doctor", stage), x.sharding)
         for axis, found in zip(axes, executor.runtime.call(program, x), strict=True):
             expected = np.broadcast_to(numbers.sum(AXES.index(axis), keepdims=True), numbers.shape)
-            if any(
-                (shard.data != expected[shard.index]).any() for shard in found.addressable_shards
-            ):
+            shards = found.addressable_shards
+            if not all(np.array_equal(shard.data, expected[shard.index]) for shard in shards):
                 wrong.append(f"the {axis} axis of stage {stage}")
     if wrong:
         raise RunError(f"a sum is wrong over {', '.join(wrong)}. Check those devices' links.")
@@ -151,5 +147,5 @@ def offload(job: Job) -> str:
     return "An offloaded array leaves the device for pinned_host, and comes back unchanged."
 
 
-def _bytes_in_use(device: Any) -> int:
+def _bytes_in_use(device: jax.Device) -> int:
     return (device.memory_stats() or {}).get("bytes_in_use", 0)

@@ -6,7 +6,7 @@ import os
 import textwrap
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paxlite.doctor import devices, software
 from paxlite.doctor.small_run import SmallRun
@@ -17,6 +17,7 @@ from paxlite.hardware import cluster, deadline
 from paxlite.jobs import experts_check
 from paxlite.jobs.job import Job
 from paxlite.planner.measurements import Measurements
+from paxlite.storage.json_values import JsonObject
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Examination:
         self._check("speeds", speeds.measure)
         self.measurements = speeds.measurements
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> JsonObject:
         return {"ok": self.ok, "checks": [finding._asdict() for finding in self.findings]}
 
     def as_text(self) -> str:

@@ -7,23 +7,24 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from paxlite.hardware import cluster, sharding
 from paxlite.hardware.mesh import AXES
 from paxlite.jobs.job import Job
 from paxlite.layers.kernels import Kernel, Problem, with_cap
-from paxlite.stages.runtime import Program, Role
+from paxlite.stages.runtime import Program
+from paxlite.trees import Tree, TreeFunction
 
 _EACH_DEVICE = PartitionSpec(AXES)  # Of the leading axis.
 _MAX_TRIES = 200
 
-Work = Callable[[], Any]
+Work = Callable[[], Tree]
 
 
 def tries(works: Sequence[Work], patience: float) -> list[list[float]]:
@@ -68,7 +69,7 @@ class Probes:
             shape, axes = (rows, length, count, width), sharding.BY_HEADS
             return self._noise(shape, dtype, sharding.partition_spec(shape, axes, self._mesh.shape))
 
-        def both_passes(*qkv: jax.Array) -> Any:
+        def both_passes(*qkv: jax.Array) -> Tree:
             segment_ids = jnp.ones((rows, length), jnp.int32)
             context, pullback = jax.vjp(lambda q, k, v: attend(q, k, v, segment_ids, window), *qkv)
             return pullback(context)
@@ -108,11 +109,13 @@ class Probes:
 
         return 2 * self._message_bytes / seconds(there_and_back, patience=0.2)
 
-    def _on_each_device(self, shape: tuple[int, ...], dtype: Any, stage: int = 0) -> jax.Array:
+    def _on_each_device(
+        self, shape: tuple[int, ...], dtype: DTypeLike, stage: int = 0
+    ) -> jax.Array:
         return self._noise((self._mesh.size, *shape), dtype, _EACH_DEVICE, stage)
 
     def _noise(
-        self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec, stage: int = 0
+        self, shape: tuple[int, ...], dtype: DTypeLike, spec: PartitionSpec, stage: int = 0
     ) -> jax.Array:
         """Zeros would flatter a GPU, whose clock falls with the power that it draws."""
         where = NamedSharding(self._job.executor.meshes[stage], spec)
@@ -124,14 +127,12 @@ class Probes:
 
         return jax.make_array_from_callback(shape, where, lambda index: shard(), dtype)
 
-    def _program_seconds(self, function: Callable[..., Any], *args: jax.Array) -> float:
+    def _program_seconds(self, function: TreeFunction, *args: jax.Array) -> float:
         """On the first stage."""
 
-        def probe(*args: jax.Array) -> Any:
+        def probe(*args: jax.Array) -> Tree:
             return function(*args)
 
         runtime = self._job.executor.runtime
-        program = Program(
-            probe, "doctor", 0, self._mesh, self._job.compiler_options, None, role=Role.OTHER
-        )
+        program = Program(probe, self._job.executor.site("doctor", 0), None)
         return seconds(lambda: runtime.is_local(0) and runtime.call(program, *args), patience=1)

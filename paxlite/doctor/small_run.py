@@ -6,7 +6,6 @@ import functools
 import math
 import os
 import uuid
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -16,6 +15,7 @@ import optax
 from etils import epath
 from flax import traverse_util
 
+from paxlite import trees
 from paxlite.checkpoints import pieces
 from paxlite.checkpoints.manifest import DamagedError, Manifest
 from paxlite.checkpoints.restore import Restorer
@@ -30,15 +30,15 @@ from paxlite.jobs.job import Job
 from paxlite.jobs.kernel_check import Check
 from paxlite.layers import Attention, DecoderBlock, Experts, FeedForward, Rotary, kernels
 from paxlite.layers.blockwise import BlockwiseAttention
-from paxlite.layers.choosing import AcceleratorKernel
+from paxlite.layers.choosing import AcceleratorKernel, AnyKernel
 from paxlite.layers.embedding import TABLE
 from paxlite.layers.experts.grouped import GroupedKernel
 from paxlite.layers.experts.kernels import TileLoop
 from paxlite.layers.language_model import LanguageModel
-from paxlite.layers.stack import Weights
 from paxlite.stages.train_step import BankState, weights_of
 from paxlite.stages.trainee import EMBEDDING, HEAD
 from paxlite.storage import paths
+from paxlite.trees import Tree, Weights
 
 
 class SmallRun:
@@ -133,7 +133,7 @@ class SmallRun:
             )
         return f" {figures}"
 
-    def _checked_kernel(self, check: Check) -> Any:
+    def _checked_kernel(self, check: Check) -> AnyKernel:
         """The accelerator's kernel that the run would use, if there is one."""
         for kernel, problem in check.asked(self._real):
             choice = check.choose(kernel, problem, self._real.abstract_device)
@@ -181,8 +181,8 @@ class SmallRun:
 
 
 def _plain_loss_and_gradients(
-    model: LanguageModel, seed: int, batch: Batch, device: Any
-) -> tuple[float, dict[pieces.Path, np.ndarray]]:
+    model: LanguageModel, seed: int, batch: Batch, device: jax.Device
+) -> tuple[float, dict[trees.Path, np.ndarray]]:
     """From `jax.grad` on one device, with the gradients by their paths in a checkpoint."""
 
     def init(key: jax.Array) -> Weights:
@@ -192,7 +192,7 @@ def _plain_loss_and_gradients(
         return nn.meta.unbox(ends | {"layers": layers})
 
     def loss(weights: Weights, batch: Batch) -> jax.Array:
-        def layer(x: jax.Array, own: Weights) -> tuple[Any, None]:
+        def layer(x: jax.Array, own: Weights) -> tuple[Tree, None]:
             given = x, batch.segment_ids, batch.positions
             return model.block_at(0).apply({"params": own}, *given), None
 
@@ -201,9 +201,8 @@ def _plain_loss_and_gradients(
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean()
 
     jit = functools.partial(jax.jit, compiler_options=dict(for_platform(device.platform, {})))
-    rows = math.gcd(
-        len(batch.tokens), 16
-    )  # At a time. On a large mesh, all would not fit a device.
+    # So many at a time. On a large mesh, all would not fit a device.
+    rows = math.gcd(len(batch.tokens), 16)
     parts = [Batch(*(x[at : at + rows] for x in batch)) for at in range(0, len(batch.tokens), rows)]
     with jax.default_device(device), jax.default_matmul_precision("highest"):
         weights, both = jit(init)(jax.random.key(seed)), jit(jax.value_and_grad(loss))

@@ -4,15 +4,15 @@ import collections
 import importlib.metadata
 import os
 import platform
-from typing import Any
 
 import jax
 from packaging.requirements import Requirement
 
-import paxlite
 from paxlite.errors import RunError
 from paxlite.hardware import cluster, host
 from paxlite.jobs.job import Job
+from paxlite.storage.json_values import JsonObject
+from paxlite.terminal import counted
 
 _PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
 _PACKAGES = (
@@ -44,7 +44,7 @@ def versions() -> str:
 
 
 def processes(job: Job) -> str:
-    own: dict[str, Any] = {
+    own: JsonObject = {
         "cores": host.cores(),
         "versions": _installed(),
     }
@@ -72,8 +72,8 @@ def processes(job: Job) -> str:
     hosts = len(set(cluster.hosts().values()))
     cores = min(each["cores"] for each in everyone.values())
     found = (
-        f"{cluster.size()} on {hosts} host{'s' * (hosts > 1)}, each with {counts[0]} x "
-        f"{job.devices[0].device_kind} and {cores} core{'s' * (cores > 1)}; mesh "
+        f"{cluster.size()} on {counted(hosts, 'host')}, each with {counts[0]} x "
+        f"{job.devices[0].device_kind} and {counted(cores, 'core')}; mesh "
         f"{job.shape}."
     )
     if job.devices[0].platform != "cpu" and cores < 2 * counts[0]:
@@ -82,7 +82,7 @@ def processes(job: Job) -> str:
 
 
 def _installed() -> dict[str, str]:
-    found = {"paxlite": paxlite.__version__, "Python": platform.python_version()}
+    found = {"paxlite": importlib.metadata.version("paxlite"), "Python": platform.python_version()}
     for name in _PACKAGES:
         for distribution in importlib.metadata.distributions(name=name):
             found.setdefault(name, distribution.version)

@@ -8,7 +8,6 @@ import math
 import statistics
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -23,21 +22,16 @@ from paxlite.layers.experts import kernels as grouped_kernels
 from paxlite.planner.footprints import PASSES, Key
 from paxlite.planner.measurements import Measurements, Sample
 from paxlite.policy import CheckpointPolicy
-from paxlite.stages.actions import Work
+from paxlite.stages.costs import Flops
 from paxlite.stages.executor import Step
+from paxlite.stages.pipelining import Pipelining, ScheduleName, has_w
 from paxlite.stages.programs import LayerPrograms
 from paxlite.stages.runtime import Program, Role, Runtime
 from paxlite.stages.train_step import State, weights_of
 from paxlite.stages.trainee import EMBEDDING, HEAD
+from paxlite.trees import Tree
 
 _BACKWARD = Role.BACKWARD, Role.WEIGHTS
-# By the run's schedule: the plainest one that has the same programs.
-_STANDS_FOR: dict[object, Any] = {
-    "zero_bubble": "zero_bubble",
-    "zbv": "zero_bubble",
-    "v_half": "zero_bubble",
-    "spmd": "spmd",
-}
 
 
 class Speeds:
@@ -90,7 +84,7 @@ class Speeds:
         pipelining = dataclasses.replace(
             settings,
             num_microbatches=1,
-            schedule=_STANDS_FOR.get(settings.schedule, "1f1b"),
+            schedule=_plainest_like(settings),
             chunks_per_stage=None,
             layer_split=(layers,) * stages,
         )
@@ -140,25 +134,19 @@ class Speeds:
         executor, layers = self._job.executor, self._job.executor.trainee.layers
         owners = [unit.name for unit in executor.units if unit.layers]
         each = [(layers[i].costs, c.policy) for c in executor.layout.chunks for i in c.layers]
-        forward, backward, weights = np.mean([costs.passes(p) for costs, p in each], axis=0)
-        in_forward, in_backward = np.mean([costs.attention(p) for costs, p in each], axis=0)
-        grouped = Work(*np.mean([costs.grouped(p) for costs, p in each], axis=0))
+        forward, backward, weights = np.mean([costs.by_speed(p) for costs, p in each], axis=0)
 
-        def sample(
-            roles: Sequence[Role], flops: float, in_attention: float, in_experts: float
-        ) -> Sample:
+        def sample(roles: Sequence[Role], for_a_token: np.ndarray) -> Sample:
+            flops = Flops(*(float(count) * self._tokens for count in for_a_token))
             return Sample(
                 _spent(seconds, owners, roles) / len(layers),
-                product_flops=float(flops - in_attention - in_experts) * self._tokens,
-                attention_flops=float(in_attention) * self._tokens,
+                product_flops=flops.products,
+                attention_flops=flops.attention,
                 values=statistics.fmean(kind.costs.values for kind in layers) * self._tokens,
-                grouped_flops=float(in_experts) * self._tokens,
+                grouped_flops=flops.grouped,
             )
 
-        return (
-            sample([Role.FORWARD], forward, in_forward, grouped.forward),
-            sample(_BACKWARD, backward + weights, in_backward, grouped.backward + grouped.weights),
-        )
+        return sample([Role.FORWARD], forward), sample(_BACKWARD, backward + weights)
 
     def _ends(self, seconds: dict[Key, float]) -> tuple[Sample, Sample]:
         """The embedding and the head. Under 'spmd', all the stages share them out."""
@@ -178,7 +166,8 @@ class Speeds:
             kernel, problem = kind.block.attention[0]
             problem = problem.on(self._job.shape)
             choice = kernels.choose(kernel, problem, self._real.abstract_device)
-            flops = sum(kind.costs.attention(CheckpointPolicy.SAVE_EVERYTHING))
+            passes = kind.costs.by_speed(CheckpointPolicy.SAVE_EVERYTHING)
+            flops = sum(each.attention for each in passes)
             flops *= self._tokens / len(kind.block.attention)
             return choice.name, flops / probe.attention_seconds(choice.kernel, problem) or None
         return None, None
@@ -238,7 +227,7 @@ class _Stopwatch(Runtime):
         times = self.seconds[program]
         return statistics.median(times[1:]) * len(times) / self.steps
 
-    def call(self, program: Program, *args: Any) -> Any:
+    def call(self, program: Program, *args: Tree) -> Tree:
         if not self.is_local(program.stage):
             return super().call(program, *args)
         jax.block_until_ready(args)
@@ -246,6 +235,13 @@ class _Stopwatch(Runtime):
         results = jax.block_until_ready(super().call(program, *args))
         self.seconds[program].append(time.perf_counter() - started)
         return results
+
+
+def _plainest_like(settings: Pipelining) -> ScheduleName:
+    """The plainest schedule that has the same programs."""
+    if settings.schedule == "spmd":
+        return "spmd"
+    return "zero_bubble" if has_w(settings.schedule) else "1f1b"
 
 
 def _spent(seconds: dict[Key, float], owners: Sequence[str], roles: Sequence[Role]) -> float:

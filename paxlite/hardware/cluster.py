@@ -38,7 +38,10 @@ def join(
     jax.config.update("jax_enable_preemption_service", False)
     initialize = functools.partial(
         jax.distributed.initialize,
-        *(address, num_processes, process_id, local_device_ids),
+        address,
+        num_processes,
+        process_id,
+        local_device_ids,
         cluster_detection_method=None if process_id is None else "deactivate",
         coordinator_bind_address=address if address and _is_loopback(address) else None,
         heartbeat_timeout_seconds=peer_timeout_seconds,

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +39,7 @@ def check_ahead(options: Options) -> None:
         check(known, jax.local_devices(backend="cpu")[0])
 
 
-def check(options: Options, device: Any) -> None:
+def check(options: Options, device: jax.Device) -> None:
     """Refuses an option that `device`'s compiler does not take."""
     x = jax.ShapeDtypeStruct(
         (), jnp.float32, sharding=jax.sharding.make_single_device_sharding(device)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
@@ -17,6 +18,7 @@ from paxlite.hardware import accelerators
 AXES = ("stage", "replica", "data", "expert", "context", "model")
 _LISTED_AXES = ("stage", "replica", "data", "model")  # Those of a shape that is given as a list.
 
+AnyMesh = Any  # A `Mesh`, or for a plan an `AbstractMesh`, which does for all but running.
 GivenShape = tuple[int, ...] | Mapping[str, int]
 _SHAPES = ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE")
 
@@ -138,10 +140,12 @@ class MeshSpec:
                 f"{'NUM_DEVICES is' if self.num_devices else 'there are'} {count}. "
                 "Change the mesh; a -1 takes the devices left over."
                 + (" Or set SHARE_DEVICES, so that stages share devices." if could_share else ""),
-                *("NUM_DEVICES", "NUM_STAGES", *_SHAPES),
+                "NUM_DEVICES",
+                "NUM_STAGES",
+                *_SHAPES,
             )
 
-    def check_hardware(self, devices: Sequence[Any]) -> None:
+    def check_hardware(self, devices: Sequence[jax.Device]) -> None:
         """Refuses other hardware than the run is meant for."""
         kind = devices[0].device_kind
         if self.device_kind and not accelerators.same_kind(self.device_kind, kind):
@@ -187,7 +191,7 @@ def _sizes(given: GivenShape, macro: str) -> Shape:
 
 
 def arrange(
-    shape: MeshShape, devices: Sequence[Any], host_of: Mapping[int, str] | None = None
+    shape: MeshShape, devices: Sequence[jax.Device], host_of: Mapping[int, str] | None = None
 ) -> np.ndarray:
     """`devices` as a grid of `shape.total`, with near neighbours along the last axes.
 
@@ -221,10 +225,12 @@ def arrange(
     return np.reshape(within, (*shape.dcn, *shape.ici)).transpose(interleaved).reshape(total)
 
 
-def _ways_to_group(devices: Sequence[Any], host_of: Mapping[int, str]) -> list[list[list[Any]]]:
+def _ways_to_group(
+    devices: Sequence[jax.Device], host_of: Mapping[int, str]
+) -> list[list[list[jax.Device]]]:
     """What DCN_MESH_SHAPE may count: a TPU's slices; or else hosts, processes or NVLink domains."""
 
-    def grouped(key: Callable[[Any], object]) -> list[list[Any]]:
+    def grouped(key: Callable[[jax.Device], object]) -> list[list[jax.Device]]:
         groups = collections.defaultdict(list)
         for device in devices:
             groups[key(device)].append(device)
@@ -237,7 +243,7 @@ def _ways_to_group(devices: Sequence[Any], host_of: Mapping[int, str]) -> list[l
     return [hosts, grouped(lambda device: device.process_index), slices]
 
 
-def mesh_of(grid: np.ndarray) -> Any:
+def mesh_of(grid: np.ndarray) -> AnyMesh:
     """A mesh on `grid`, or on a stage's part of it, `grid[s : s + 1]`. It may be abstract."""
     device, types = grid.flat[0], (AxisType.Auto,) * len(AXES)
     if isinstance(device, AbstractDevice):

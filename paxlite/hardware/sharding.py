@@ -1,13 +1,14 @@
 """How arrays lie on a mesh: the one table from logical axis names to mesh axes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import flax.linen as nn
 import jax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import PartitionSpec
+
+from paxlite.trees import Tree, TreeFunction
 
 BATCH_AXES = ("data", "expert")  # They share out a replica's rows.
 FSDP_AXES = (*BATCH_AXES, "context")  # They share out its tokens, and so its weights too.
@@ -123,8 +124,8 @@ def _row_by_row(x_BTD: jax.Array) -> jax.Array:
 
 
 def on_each_device(
-    function: Callable[..., Any], in_specs: tuple[Any, ...], out_specs: Any
-) -> Callable[..., Any]:
+    function: TreeFunction, in_specs: tuple[Tree, ...], out_specs: Tree
+) -> TreeFunction:
     """`function` of each device's own parts. Reverse mode must not go through it.
 
     With nothing checked, JAX would sum a gradient over every axis that a spec leaves out.

@@ -9,6 +9,7 @@ from paxlite.layers import Rotary
 
 # From a module's path, joined by dots, to the shape of each of its weights.
 Modules = dict[str, dict[str, tuple[int, ...]]]
+Setting = Any  # The value of one of the attributes below.
 
 BIASES = ("qkv_bias", "out_bias", "feed_forward_bias", "norm_bias")
 # By the name in a config: the function in `jax.nn`, and for GELU, whether it is approximate.
@@ -96,7 +97,7 @@ class Architecture:
     prediction_layers: int = dataclasses.field(default=0, compare=False)  # For later tokens.
 
     @classmethod
-    def of_like_layers(cls, layers: int, **attributes: Any) -> "Architecture":
+    def of_like_layers(cls, layers: int, **attributes: Setting) -> "Architecture":
         """From its own attributes and its block's. A size that is left out is the usual one."""
         block, own = _divided(attributes)
         block["hidden"] = block.get("hidden") or 4 * own["width"]
@@ -118,17 +119,17 @@ class Architecture:
         """That of its first layer with experts."""
         return next((block.mixture for block in self.blocks if block.mixture), None)
 
-    def get(self, attribute: str) -> Any:
+    def get(self, attribute: str) -> Setting:
         """Its own attribute, or its first block's."""
         return getattr(self.blocks[0] if attribute in _OF_A_BLOCK else self, attribute)
 
-    def changed(self, **attributes: Any) -> "Architecture":
+    def changed(self, **attributes: Setting) -> "Architecture":
         """With other attributes of its own, or of all its blocks."""
         of_blocks, own = _divided(attributes)
         blocks = tuple(dataclasses.replace(block, **of_blocks) for block in self.blocks)
         return dataclasses.replace(self, blocks=blocks, **own)
 
-    def by_layer(self, attribute: str, value_at: Callable[[int], Any]) -> "Architecture":
+    def by_layer(self, attribute: str, value_at: Callable[[int], Setting]) -> "Architecture":
         """With one attribute of each block set from the layer's index."""
         changes = ({attribute: value_at(layer)} for layer in range(self.layers))
         blocks = (dataclasses.replace(b, **c) for b, c in zip(self.blocks, changes, strict=True))
@@ -155,7 +156,7 @@ class Architecture:
     def differences(self, other: "Architecture") -> list[str]:
         found = [f"{name} is {own}, not {theirs}" for name, own, theirs in _unequal(self, other)]
         pairs = list(zip(self.blocks, other.blocks, strict=False))
-        layers_with: dict[tuple[str, Any, Any], list[int]] = {}
+        layers_with: dict[tuple[str, Setting, Setting], list[int]] = {}
         for layer, pair in enumerate(pairs):
             for difference in _unequal(*pair):
                 layers_with.setdefault(difference, []).append(layer)
@@ -240,13 +241,13 @@ class Architecture:
 _OF_A_BLOCK = {field.name for field in dataclasses.fields(Block)}
 
 
-def _divided(attributes: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _divided(attributes: dict[str, Setting]) -> tuple[dict[str, Setting], dict[str, Setting]]:
     """Those of a block, and the rest."""
     of_a_block = {name: value for name, value in attributes.items() if name in _OF_A_BLOCK}
     return of_a_block, {name: value for name, value in attributes.items() if name not in of_a_block}
 
 
-def _unequal(own: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
+def _unequal(own: Setting, theirs: Setting) -> Iterator[tuple[str, Setting, Setting]]:
     for field in dataclasses.fields(own):
         name = "layers" if field.name == "blocks" else field.name
         a, b = getattr(own, name), getattr(theirs, name)

@@ -1,7 +1,6 @@
 """A `config.json` to an `Architecture`, and back."""
 
 import re
-from typing import Any
 
 from paxlite.errors import InputError
 from paxlite.huggingface import fields, quantization, rope
@@ -9,6 +8,7 @@ from paxlite.huggingface.architecture import Architecture
 from paxlite.huggingface.families import FAMILIES, MULTIMODAL, deepseek_v3
 from paxlite.huggingface.family import Family, Multimodal
 from paxlite.huggingface.fields import Config, Obstacle
+from paxlite.storage.json_values import Json
 
 # How to generate text. `transformers` 4 can write all of these into a model's config.
 GENERATION = (
@@ -185,7 +185,7 @@ def _is_of_class(config: Config, class_name: str) -> bool:
     return config.get("architectures") in (None, [], [class_name])
 
 
-def _is_known(name: str, value: Any, family: Family) -> bool:
+def _is_known(name: str, value: Json, family: Family) -> bool:
     required = _ALWAYS_REQUIRED | family.required
     if name in required:
         # `transformers` takes a null for false, or for a default.
@@ -197,7 +197,7 @@ def _is_known(name: str, value: Any, family: Family) -> bool:
     return name in family.idle or _is_idle(name, value)
 
 
-def _is_idle(name: str, value: Any) -> bool:
+def _is_idle(name: str, value: Json) -> bool:
     """In any family."""
     if name in _ALWAYS_REQUIRED:
         return not value

@@ -1,10 +1,13 @@
 """What there is to say about a family of published models. It is read in both directions."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from paxlite.huggingface.architecture import Architecture, Modules
 from paxlite.huggingface.fields import Config, Rule
+from paxlite.storage.json_values import Json
+
+T = TypeVar("T")
 
 HEAD_TABLE = "lm_head.weight"
 EACH_EXPERT = "*"  # In a tensor's name, it stands for an expert's index.
@@ -43,7 +46,7 @@ class Tensor(NamedTuple):
         joined = (*self.shape[:-1], self.shape[-1] * len(self.ours))
         return self.as_published(joined[1:] if self.is_by_expert else joined)
 
-    def as_published(self, by_axis: tuple[Any, ...]) -> tuple[Any, ...]:
+    def as_published(self, by_axis: tuple[T, ...]) -> tuple[T, ...]:
         """A shape or an index, from the order of our axes to that of the file's."""
         return (*by_axis[:-2], by_axis[-1], by_axis[-2]) if self.is_transposed else by_axis
 
@@ -70,7 +73,7 @@ class Family(NamedTuple):
     model_type: str
     class_name: str
     fields: Mapping[str, str]
-    fixed: Mapping[str, Any]
+    fixed: Mapping[str, Json]
     rules: tuple[Rule, ...]
     defaults: Config
     required: Config

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, get_args
+from typing import Protocol, get_args
 
 from paxlite.errors import SmallCount
 from paxlite.huggingface.architecture import ACTIVATIONS, Architecture
+from paxlite.storage.json_values import Json, JsonObject
 
-Config = dict[str, Any]
+Config = JsonObject
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -15,7 +16,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 class Obstacle(Exception):
     """A field with a value that we do not implement."""
 
-    def __init__(self, name: str, value: Any, why: str = "") -> None:
+    def __init__(self, name: str, value: Json, why: str = "") -> None:
         super().__init__(f"its {name} is {value!r:.200}{why and f', {why}'}")
 
 
@@ -33,34 +34,34 @@ class Rule(Protocol):
         """The nearest that the fields come to `a`. Reading them back shows if that is exact."""
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: Json) -> bool:
     return type(value) is int and 0 < value < 2**31
 
 
-def is_natural(value: Any) -> bool:
+def is_natural(value: Json) -> bool:
     return type(value) is int and 0 <= value < 2**31
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Json) -> bool:
     return type(value) in (int, float) and 0 < value < 1e30
 
 
-def is_flag(value: Any) -> bool:
+def is_flag(value: Json) -> bool:
     return type(value) is bool
 
 
-def or_null(is_fit: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def or_null(is_fit: Callable[[Json], bool]) -> Callable[[Json], bool]:
     return lambda value: value is None or is_fit(value)
 
 
-def checked(config: Config, name: str, is_fit: Callable[[Any], bool]) -> Any:
+def checked(config: Config, name: str, is_fit: Callable[[Json], bool]) -> Json:
     if not is_fit(config[name]):
         raise Obstacle(name, config[name])
     return config[name]
 
 
 # What a field may hold, by the attribute of `Architecture` or `Block` that it gives.
-_IS_FIT: Mapping[str, Callable[[Any], bool]] = {
+_IS_FIT: Mapping[str, Callable[[Json], bool]] = {
     "layers": lambda value: is_count(value) and value <= get_args(SmallCount)[1].high,
     "activation": lambda value: isinstance(value, str) and value in ACTIVATIONS,
     "epsilon": is_number,
@@ -72,12 +73,12 @@ _IS_FIT: Mapping[str, Callable[[Any], bool]] = {
 }
 
 
-def parsed(config: Config, name: str, attribute: str) -> Any:
+def parsed(config: Config, name: str, attribute: str) -> Json:
     value = checked(config, name, _IS_FIT[attribute])
     return ACTIVATIONS[value] if attribute == "activation" else value
 
 
-def unparsed(a: Architecture, attribute: str, default: Any) -> Any:
+def unparsed(a: Architecture, attribute: str, default: Json) -> Json:
     value = a.get(attribute)
     if attribute == "activation":  # Of several names for it, the family's own.
         return next(name for name in (default, *ACTIVATIONS) if ACTIVATIONS[name] == value)

@@ -1,7 +1,8 @@
 """The `Architecture` of one of our models, if it is made of parts that families have."""
 
 import dataclasses
-from typing import Any
+import inspect
+from typing import TypeVar, cast
 
 import flax.linen as nn
 import jax
@@ -10,9 +11,12 @@ from paxlite.errors import InputError
 from paxlite.huggingface.architecture import ACTIVATIONS, Architecture, Block, Latents, Mixture
 from paxlite.huggingface.rope import SCALINGS
 from paxlite.layers import Attention, DecoderBlock, Experts, FeedForward, LatentAttention, Rotary
+from paxlite.layers.attention import SelfAttention
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.norms import OffsetRMSNorm
 from paxlite.layers.positions import LearnedPositions
+
+T = TypeVar("T")
 
 
 def architecture_of(model: LanguageModel) -> Architecture:
@@ -43,8 +47,8 @@ def _block(given: nn.Module, model: LanguageModel) -> Block:
     block = _stock(given, "BLOCK", DecoderBlock)
     attention = _stock(block.attention, "the block's attention", Attention, LatentAttention)
     experts = block.feed_forward if type(block.feed_forward) is Experts else None
-    feed_forward = experts.expert if experts else block.feed_forward
-    _stock(feed_forward, "the block's feed-forward layer", FeedForward)
+    dense = experts.expert if experts else block.feed_forward
+    feed_forward = _stock(dense, "the block's feed-forward layer", FeedForward)
     _check_norm("DecoderBlock.norm", block.norm, model)
     _check_norm("DecoderBlock.post_norm", block.post_norm, model)
     if (model.positions is None) == (attention.rotary is None):
@@ -70,11 +74,10 @@ def _block(given: nn.Module, model: LanguageModel) -> Block:
     return _with_attention(common, attention, model)
 
 
-def _with_attention(
-    block: Block, attention: Attention | LatentAttention, model: LanguageModel
-) -> Block:
+def _with_attention(block: Block, attention: SelfAttention, model: LanguageModel) -> Block:
     if isinstance(attention, LatentAttention):
         return dataclasses.replace(block, latents=_from_fields(Latents, attention))
+    assert isinstance(attention, Attention)
     qk_norm = nn.RMSNorm() if attention.qk_norm is True else attention.qk_norm
     _check_norm("Attention.qk_norm", qk_norm or None, model)
     return dataclasses.replace(
@@ -92,8 +95,8 @@ def _mixture(experts: Experts) -> Mixture:
     return _from_fields(Mixture, experts, router_bias=experts.bias_rate is not None).plainest()
 
 
-def _from_fields(kind: type, layer: nn.Module, **given: Any) -> Any:
-    names = (field.name for field in dataclasses.fields(kind) if field.name not in given)
+def _from_fields(kind: type[T], layer: nn.Module, **given: object) -> T:
+    names = (name for name in inspect.signature(kind).parameters if name not in given)
     return kind(**{name: getattr(layer, name) for name in names}, **given)
 
 
@@ -110,10 +113,10 @@ def _activation(feed_forward: FeedForward) -> tuple[str, bool]:
     return names[0], getattr(feed_forward.activation, "keywords", {}).get("approximate", True)
 
 
-def _stock(part: Any, what: str, *kinds: type) -> Any:
+def _stock(part: object, what: str, *kinds: type[T]) -> T:
     if type(part) not in kinds:
         raise _unlike(f"{what} is a {type(part).__name__}, not a {kinds[0].__name__}")
-    return part
+    return cast(T, part)
 
 
 def _unlike(reason: str) -> InputError:

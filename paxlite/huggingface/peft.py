@@ -7,6 +7,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
+from paxlite import trees
 from paxlite.checkpoints import pieces
 from paxlite.checkpoints.pieces import Fill, Share
 from paxlite.huggingface import tensor_files
@@ -19,7 +20,7 @@ from paxlite.layers import lora
 WEIGHTS = "adapter_model.safetensors"
 _WRAPPED = "base_model.model."  # `peft` puts the model this deep within its own.
 
-Present = Mapping[pieces.Path, Share]
+Present = Mapping[trees.Path, Share]
 
 
 def write_weights(
@@ -74,11 +75,11 @@ def _module(tensor: Tensor) -> str:
     return tensor.name.removesuffix(".weight")
 
 
-def _adapter(kernel: pieces.Path, name: str) -> pieces.Path:
+def _adapter(kernel: trees.Path, name: str) -> trees.Path:
     return (*kernel[:-1], name)
 
 
-def _adapted(tensor: Tensor, present: Present) -> list[pieces.Path]:
+def _adapted(tensor: Tensor, present: Present) -> list[trees.Path]:
     """Those of its kernels that have an adapter."""
     kernels = (path for path in tensor.ours if path[-1] == lora.KERNEL)
     return [kernel for kernel in kernels if _adapter(kernel, lora.A) in present]
@@ -91,7 +92,7 @@ def _rank(tensor: Tensor, present: Present) -> int:
 def _joined(tensor: Tensor, present: Present, fill: Fill) -> tuple[np.ndarray, np.ndarray]:
     """A and B. GPT-2 has q, k and v in one tensor, so their adapters are joined in rank."""
 
-    def read(path: pieces.Path) -> np.ndarray:
+    def read(path: trees.Path) -> np.ndarray:
         return pieces.read_whole(fill, path, present[path])
 
     each_a, each_b, width = [], [], tensor.shape[-1]

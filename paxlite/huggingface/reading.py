@@ -7,7 +7,6 @@ import logging
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from paxlite.huggingface.fields import Config
 from paxlite.huggingface.quantization import SCALES
 from paxlite.huggingface.tensor_files import DTYPES, FLOAT8, Stored
 from paxlite.storage import hub, paths
+from paxlite.storage.json_values import JsonObject
 
 logger = logging.getLogger(__name__)
 
@@ -182,7 +182,8 @@ class Published:
             logger.info(
                 "The %d tensors of %s for multi-token prediction are passed over, and an export "
                 "will not have them.",
-                *(len(found), self.given),
+                len(found),
+                self.given,
             )
         return found
 
@@ -211,14 +212,18 @@ class Published:
         logger.info(
             "Only the language model of %s is read. Its %d tensors for images are passed over, "
             "and an export will be a %s.",
-            *(self.given, len(stored) - len(of_text), self.family.class_name),
+            self.given,
+            len(stored) - len(of_text),
+            self.family.class_name,
         )
         return {outer.text_name(name): stored[name] for name in of_text}
 
     def _own_name(self, name: str) -> str:
         """A model that was saved without its head has no prefix. A tied table may be the head's."""
         is_tied = self.architecture.tied and name == self.family.embedding_table
-        names = [name, name.removeprefix(self.family.prefix), *[HEAD_TABLE] * is_tied]
+        names = [name, name.removeprefix(self.family.prefix)]
+        if is_tied:
+            names.append(HEAD_TABLE)
         return next((each for each in names if each in self._stored), name)
 
     def _read(self, name: str, where: Index) -> np.ndarray:
@@ -229,7 +234,7 @@ class Published:
             return self._blocks.restored(array, self._read(name + SCALES, ()), where)
         return array[where]
 
-    def _json(self, file: str) -> dict[str, Any]:
+    def _json(self, file: str) -> JsonObject:
         with self._reading(file):
             return dict(json.loads((self.folder / file).read_bytes()))
 

@@ -9,10 +9,12 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+
+from paxlite.storage.json_values import JsonObject
 
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 FLOAT8 = "F8_E4M3"
@@ -51,7 +53,7 @@ def listed(path: Path) -> dict[str, Stored]:
 def header(tensors: Mapping[str, tuple[tuple[int, ...], np.dtype]]) -> bytes:
     """What comes before tensors of these shapes and dtypes, in this order."""
     codes = {name: code for code, name in DTYPES.items()}
-    entries: dict[str, Any] = {_METADATA: {"format": "pt"}}
+    entries: JsonObject = {_METADATA: {"format": "pt"}}
     end = 0
     for name, (shape, dtype) in tensors.items():
         start, end = end, end + math.prod(shape) * dtype.itemsize

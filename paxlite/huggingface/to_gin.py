@@ -1,11 +1,10 @@
 """The gin bindings that build an `Architecture`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from paxlite.huggingface.architecture import Architecture, Block
 
-Bindings = dict[str, Any]  # Each value prints as gin has it.
+Bindings = dict[str, object]  # Each value prints as gin has it.
 
 _NORMS = {"LayerNorm": "nn.LayerNorm", "RMSNorm": "nn.RMSNorm", "OffsetRMSNorm": "OffsetRMSNorm"}
 # A macro is the same in every scope, so a block that differs binds the parameter behind it.

@@ -6,10 +6,10 @@ from pathlib import Path
 from paxlite.data import tokenizers
 from paxlite.data.tokenizer_files import classes, side_files
 from paxlite.data.tokenizer_files import tokenizer_json as tj
-from paxlite.data.tokenizer_files.tokenizer_json import Json
 from paxlite.data.tokenizers import Tokenizer
 from paxlite.errors import InputError
 from paxlite.huggingface.writing import write_json
+from paxlite.storage.json_values import JsonObject
 
 _PROBES = (
     "It's 12:30 in Zürich, isn't it? THE 2024 answer costs $1,234.56.",
@@ -52,7 +52,7 @@ def write(
     if chat_template is not None:
         settings["chat_template"] = chat_template
 
-    special: Json = resolved.named | {"eos_token": tokenizers.end_name(resolved, tokenizer)}
+    special: JsonObject = resolved.named | {"eos_token": tokenizers.end_name(resolved, tokenizer)}
     special["additional_special_tokens"] = resolved.extra
     settings |= special
     # With any other class, or none, `transformers` would rebuild the tokenizer in its own way.

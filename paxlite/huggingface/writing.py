@@ -4,21 +4,23 @@ import json
 import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import jax.numpy as jnp
 import numpy as np
 
+from paxlite import trees
 from paxlite.checkpoints.pieces import Fill, Piece
 from paxlite.huggingface import tensor_files
 from paxlite.huggingface.family import Tensor
 from paxlite.huggingface.reading import INDEX, WEIGHTS
+from paxlite.storage.json_values import Json
 
 FILE_BYTES = 2 * 10**9
 
 
 def write_tensors(
-    folder: Path, tensors: Sequence[Tensor], present: Collection[Any], fill: Fill, dtype: str
+    folder: Path, tensors: Sequence[Tensor], present: Collection[trees.Path], fill: Fill, dtype: str
 ) -> None:
     """`fill` gives the weights whose paths are `present`. The others are zeros."""
     for earlier in [*folder.glob("model*.safetensors"), folder / INDEX]:
@@ -51,7 +53,7 @@ def write_tensors(
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
 
 
-def _joined(tensor: Tensor, present: Collection[Any], fill: Fill) -> np.ndarray:
+def _joined(tensor: Tensor, present: Collection[trees.Path], fill: Fill) -> np.ndarray:
     count, whole = len(tensor.ours), (slice(None),) * len(tensor.shape)
     array = np.zeros((*tensor.shape[:-1], tensor.shape[-1] * count), np.float32)
     parts = zip(tensor.ours, np.split(array, count, axis=-1), strict=True)
@@ -67,5 +69,5 @@ def _append(file: BinaryIO, tensor: Tensor, joined: np.ndarray, dtype: np.dtype)
         file.write(stored.view(np.uint8).data)
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: Json) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -6,12 +6,12 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.extend.backend
 from jax.sharding import Mesh
 
+from paxlite import terminal
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.hardware import cluster, compiler_options, transfers
@@ -20,7 +20,7 @@ from paxlite.jobs import program_cache
 logger = logging.getLogger(__name__)
 
 
-def devices_for(experiment: Experiment, may_restart: bool = False) -> list[Any]:
+def devices_for(experiment: Experiment, may_restart: bool = False) -> list[jax.Device]:
     """All the accelerators, or where there are none, as many CPU devices as the mesh needs.
 
     With `may_restart`, a JAX that has started with too few CPU devices is started again.
@@ -50,7 +50,7 @@ def devices_for(experiment: Experiment, may_restart: bool = False) -> list[Any]:
     experiment.mesh.check_hardware(devices)
     compiler_options.check(experiment.compiler_options, jax.local_devices()[0])
     if devices[0].platform == "cpu":
-        logger.info("No accelerator: running on %d CPU device%s.", wanted, "s" * (wanted > 1))
+        logger.info("No accelerator: running on %s.", terminal.counted(wanted, "CPU device"))
     return devices
 
 

@@ -13,7 +13,6 @@ import time
 import uuid
 import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -30,6 +29,7 @@ from paxlite.experiment import Checkpointing
 from paxlite.hardware import cluster
 from paxlite.jobs.job import Job
 from paxlite.storage import paths
+from paxlite.storage.json_values import JsonObject
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def run(job: Job, options: Options) -> str:
     folder = paths.resolve(job.folder or "runs") / "checkpoint_bench" / name
     hosts = list(cluster.hosts().values())
     cluster.together(lambda: _check_room(job, folder, hosts.count(socket.gethostname())))
-    rows: list[dict[str, Any]] = []
+    rows: list[JsonObject] = []
     cluster.together(lambda: _write_csv(options, name, rows))
 
     banks, shapes = job.executor.banks, job.train_step.shapes
@@ -147,7 +147,7 @@ def _check_room(job: Job, folder: epath.Path, processes_on_host: int) -> None:
         )
 
 
-def _write_csv(options: Options, name: str, rows: list[dict[str, Any]]) -> None:
+def _write_csv(options: Options, name: str, rows: list[JsonObject]) -> None:
     if not options.metrics_path:
         return
     text = io.StringIO()
@@ -164,7 +164,7 @@ def _write_csv(options: Options, name: str, rows: list[dict[str, Any]]) -> None:
         )
 
 
-def _summary(by_process: list[list[dict[str, Any]]], folder: epath.Path) -> str:
+def _summary(by_process: list[list[JsonObject]], folder: epath.Path) -> str:
     """A round is as slow as its slowest process."""
     rounds = list(zip(*by_process, strict=True))
     gigabytes = sum(row["bytes"] for row in rounds[0]) / 1e9

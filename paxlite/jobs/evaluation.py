@@ -4,7 +4,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from paxlite.jobs.job import Job
 from paxlite.layers.loss import LOSS, TOKENS
 from paxlite.run import metrics
 from paxlite.stages.executor import ByBank, ByUnit
+from paxlite.storage.json_values import JsonObject
 
 
 class Score(NamedTuple):
@@ -80,7 +81,7 @@ def _held_here(by_replica: jax.Array) -> float:
     return sum(float(np.sum(np.asarray(shard.data))) for shard in shards)
 
 
-def evaluate_checkpoint(job: Job) -> dict[str, Any]:
+def evaluate_checkpoint(job: Job) -> JsonObject:
     """Scores the run's newest checkpoint, or with none, `INIT_FROM`. It writes nothing."""
     sets = job.held_out_sets()
     step, loaded, _ = weights.newest(job)

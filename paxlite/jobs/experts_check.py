@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from paxlite.jobs import kernel_check
 from paxlite.jobs.job import Job
 from paxlite.layers.experts import kernels
 from paxlite.layers.experts.grouped import GroupedKernel
 from paxlite.layers.experts.kernels import Problem, TileLoop
+from paxlite.trees import Tree
 
 _ROWS = 384
 # How many rows each of four experts has. The rest are unused, and hold NaN.
@@ -23,7 +24,7 @@ _LOADS = {
 }
 _RESULTS = ("its result", "the rows' gradient", "the matrices' gradient")
 
-_Norms = list[tuple[Any, Any]]  # For each result, row by row: its error's, and its own.
+_Norms = list[tuple[Tree, Tree]]  # For each result, row by row: its error's, and its own.
 
 
 def fault_of(
@@ -77,7 +78,7 @@ def _products(kernel: GroupedKernel, sizes_E: jax.Array, *operands: jax.Array) -
     ]
 
 
-def _noise(shape: tuple[int, ...], seed: int, dtype: Any) -> jax.Array:
+def _noise(shape: tuple[int, ...], seed: int, dtype: DTypeLike) -> jax.Array:
     """From XLA's own generator, which compiles many times faster than JAX's default."""
     return jax.random.uniform(jax.random.key(seed, impl="unsafe_rbg"), shape, dtype, -1, 1)
 

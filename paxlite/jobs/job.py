@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import jax
 import numpy as np
 from jax.sharding import AbstractDevice
 
@@ -30,7 +31,7 @@ R = TypeVar("R", bound=Rows)
 class Job:
     experiment: Experiment
     config: str  # The resolved config's text.
-    devices: Sequence[Any]
+    devices: Sequence[jax.Device]
     folder: str | None = None
     checkpoint_step: int | None = None
     called_at: float | None = None  # When a program called for it. None: it is the whole process.
@@ -50,7 +51,7 @@ class Job:
         return self.experiment.data.rows_per_step(self.grid.size)
 
     @property
-    def local_device(self) -> Any:
+    def local_device(self) -> jax.Device:
         """This process's first."""
         return next(device for device in self.devices if device.process_index == cluster.rank())
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,8 @@ from paxlite.errors import gist
 from paxlite.hardware import cluster, deadline, mesh
 from paxlite.jobs.job import Job
 from paxlite.layers import choosing
-from paxlite.layers.choosing import Choice
+from paxlite.layers.choosing import AnyKernel, AnyProblem, Choice
+from paxlite.trees import Tree, TreeFunction
 
 TOLERANCE = 0.05  # At any one position. Rounding to bfloat16 comes to about a fifth of it.
 
@@ -20,7 +21,7 @@ TOLERANCE = 0.05  # At any one position. Rounding to bfloat16 comes to about a f
 class Outcome(NamedTuple):
     """For one of the model's problems. It is the same on every process."""
 
-    problem: Any
+    problem: AnyProblem
     choice: Choice  # What will run.
     faults: tuple[str, ...]  # Of the kernels that were ruled out, and then perhaps of this one.
     is_sound: bool
@@ -33,15 +34,16 @@ class Check(NamedTuple):
     setting: str  # What binds that in a gin file.
     default: str
     others: str  # What can be bound in the default's place.
-    asked: Callable[[Job], Sequence[tuple[Any, Hashable]]]  # Each kernel, with its problem.
-    choose: Callable[[Any, Any, AbstractDevice], Choice]
-    fault: Callable[[Job, Any, Any], str | None]  # Of a kernel, beside the portable one.
+    asked: Callable[[Job], Sequence[tuple[AnyKernel, Hashable]]]  # Each kernel, with its problem.
+    choose: Callable[[AnyKernel, AnyProblem, AbstractDevice], Choice]
+    # What is wrong with a kernel's results, beside the portable one's.
+    fault: Callable[[Job, AnyKernel, AnyProblem], str | None]
 
     def settle(self, job: Job) -> list[Outcome]:
         """Checks each kernel that would run, and rules a failing one out where there is a next."""
         return [self._settle(job, kernel, problem) for kernel, problem in self.asked(job)]
 
-    def _settle(self, job: Job, kernel: Any, problem: Hashable) -> Outcome:
+    def _settle(self, job: Job, kernel: AnyKernel, problem: Hashable) -> Outcome:
         faults: tuple[str, ...] = ()
         while True:
             choice = self.choose(kernel, problem, job.abstract_device)
@@ -66,7 +68,7 @@ class Check(NamedTuple):
         return None
 
 
-def on_one_device(job: Job, function: Callable[..., Any], *arrays: Any) -> Any:
+def on_one_device(job: Job, function: TreeFunction, *arrays: Tree) -> Tree:
     """`function(*arrays)` on this process's first device, compiled as a step's programs are."""
     with jax.set_mesh(mesh.mesh_of(np.full((1,) * len(mesh.AXES), job.local_device))):
         return jax.jit(function, compiler_options=dict(job.compiler_options))(*arrays)

@@ -27,7 +27,8 @@ def _settle(check: Check, job: Job) -> None:
             logger.warning(
                 "It runs all the same, since the config names it. Unless it is meant to differ, "
                 "set %s = %s.",
-                *(check.setting, check.default),
+                check.setting,
+                check.default,
             )
     for words, choice in {str(outcome.choice): outcome.choice for outcome in outcomes}.items():
         logger.info("%s: %s.", check.subject.capitalize(), words)

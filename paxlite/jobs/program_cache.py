@@ -74,7 +74,7 @@ class _Healer:
         self._lock = threading.Lock()  # Programs are compiled side by side.
         self._has_warned = False
 
-    def read(self, cache_key: str, *args: Any, **kwargs: Any) -> tuple[Any, int | None]:
+    def read(self, cache_key: str, *args: Any, **kwargs: Any) -> tuple[object, int | None]:
         try:
             return _read(cache_key, *args, **kwargs)
         except OSError as error:
@@ -102,7 +102,8 @@ class _Healer:
                 logger.warning(
                     "Compiled programs cannot be kept in %s (%s), so the next start will compile "
                     "them again. Make room there, or give another CACHE_DIR.",
-                    *(_folder(), gist(error)),
+                    _folder(),
+                    gist(error),
                 )
             self._has_warned = True
 

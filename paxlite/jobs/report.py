@@ -8,13 +8,17 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from paxlite.errors import InputError
 from paxlite.run import clock, metrics
 from paxlite.storage import paths, pictures, text_files
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
 logger = logging.getLogger(__name__)
 
@@ -71,10 +75,9 @@ class Run:
 
     def summary(self) -> str:
         names = ["loss", *(name for name in self.curves if name.startswith("eval_loss"))]
-        lasts = ((name, self.curves[name]) for name in names if self.curves[name])
-        lines = [
-            f"{self.name}: " + ", ".join(f"{n} {c[max(c)]:.4f} at step {max(c)}" for n, c in lasts)
-        ]
+        lasts = {name: max(self.curves[name].items()) for name in names if self.curves[name]}
+        losses = (f"{name} {value:.4f} at step {step}" for name, (step, value) in lasts.items())
+        lines = [f"{self.name}: {', '.join(losses)}"]
         if not self.attempts:
             return f"{lines[0]}\n  It has no record of its wall time."
         seconds = self.seconds()
@@ -97,7 +100,7 @@ def draw(runs: Sequence[Run], path: str) -> None:
     columns = max(2, math.isqrt(len(titles)))
     rows = math.ceil(len(titles) / columns)
     with pictures.figure(path, 5 * columns, 3 * rows) as figure:
-        panels: dict[str, Any] = {}
+        panels: dict[str, Axes] = {}
         for place, name in enumerate(titles, start=1):
             panels[name] = figure.add_subplot(rows, columns, place, sharex=panels.get("loss"))
         lines = []
@@ -126,7 +129,7 @@ def _is_drawn(name: str) -> bool:
     return name in (*_PANELS, "eval_loss") or name.startswith(_NAMED)
 
 
-def _curve(axes: Any, curve: dict[int, float], colour: str) -> Any:
+def _curve(axes: "Axes", curve: dict[int, float], colour: str) -> "Line2D":
     points = np.array(sorted(curve.items())).reshape(-1, 2)
     if len(points) > _POINTS:
         axes.plot(*points.T, c=colour, lw=0.5, alpha=0.25)

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.linen.module import InterceptorContext
 
 from paxlite.data.batch import Batch
 from paxlite.errors import InputError
@@ -33,11 +34,11 @@ from paxlite.layers.kernels import Kernel
 from paxlite.layers.language_model import LanguageModel
 from paxlite.layers.linear import Linear
 from paxlite.layers.norms import OffsetRMSNorm
-from paxlite.layers.stack import Weights
 from paxlite.layers.traced import TracedBlock
 from paxlite.stages.executor import ByBank
 from paxlite.stages.trainee import EMBEDDING, HEAD
 from paxlite.stages.units import Bank
+from paxlite.trees import Tree, TreeFunction, Weights
 
 logger = logging.getLogger(__name__)
 
@@ -141,7 +142,7 @@ class Decoder:
         batch: Batch,
         cache: Cache | None,
     ) -> tuple[jax.Array, Cache | None]:
-        block: Any = traced.module
+        block: nn.Module = traced.module
         own = jax.tree.map(lambda weight: weight[layer.row], layer.stacked)
         call = self._model.call(batch).skip(layer.number)
         kernel = None
@@ -156,7 +157,9 @@ class Decoder:
         return self._model.logits(head, x_BTD[:, position, None])[0, 0]
 
 
-def _without_capacity(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _without_capacity(
+    call: TreeFunction, args: Tree, kwargs: Tree, context: InterceptorContext
+) -> Tree:
     """Runs each router with no capacity, wherever in a block it is made.
 
     A capacity goes by the length of a whole row, which a sample does not have yet.
@@ -173,9 +176,8 @@ def _can_cache(traced: TracedBlock) -> bool:
     if type(block) is not DecoderBlock or type(block.attention) not in (Attention, LatentAttention):
         return False
     mixing = [type(part) for part, _ in traced.trace.parts if not _is_pointwise(part)]
-    return mixing == [DecoderBlock, type(block.attention)] and kernels.is_ours(
-        block.attention.kernel
-    )
+    attends_once = mixing == [DecoderBlock, type(block.attention)]
+    return attends_once and kernels.is_ours(block.attention.kernel)
 
 
 def _is_pointwise(part: nn.Module) -> bool:

@@ -282,7 +282,8 @@ class Trainer:
             logger.warning(
                 "DECAY_START is now %d, before this checkpoint, so the rate drops at once. For a "
                 "whole decay give %d or more, or go back with --checkpoint_step.",
-                *(start, self.step),
+                start,
+                self.step,
             )
 
     def _resume_reading(self, manifest: Manifest) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paxlite.checkpoints import identity
 from paxlite.checkpoints.opened import Bases
@@ -20,10 +20,11 @@ from paxlite.run.run_folder import RunFolder
 from paxlite.stages.executor import ByBank
 from paxlite.stages.train_step import weights_of
 from paxlite.storage import hub
+from paxlite.trees import Tree
 
 logger = logging.getLogger(__name__)
 
-Take = Callable[[Fill, str], Any]  # Is given the way to read the weights, and their own dtype.
+Take = Callable[[Fill, str], Tree]  # Is given the way to read the weights, and their own dtype.
 
 
 class Loaded(NamedTuple):
@@ -55,7 +56,8 @@ def newest(job: Job, take: Take | None = None, with_base: bool = True) -> Loaded
 
 def initial(job: Job, take: Take | None = None) -> Loaded:
     """Those that `INIT_FROM` names."""
-    source: Any = job.experiment.checkpointing.init_from
+    assert job.experiment.checkpointing.init_from
+    source: str = job.experiment.checkpointing.init_from
     cluster.on_leader(lambda: hub.check_exists(source, "INIT_FROM"))
     if cluster.on_leader(lambda: is_published(source)):
         published = cluster.together(lambda: _fitting(job, Published(source, "INIT_FROM")))
@@ -70,7 +72,7 @@ def initial(job: Job, take: Take | None = None) -> Loaded:
                 f"{error} With a copy, export {source} first, and start from that export."
             ) from error
         _warn_of_rotary_changes(job, restored)
-        source, state, base = restored.path, restored.state, restored.base
+        source, state, base = str(restored.path), restored.state, restored.base
     logger.info("The weights come from %s.", source)
     return Loaded(0, weights_of(state or {}), base)
 

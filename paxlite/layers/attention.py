@@ -139,7 +139,9 @@ class Attention(SelfAttention):
             raise InputError(
                 f"MODEL_DIMS is {model_dims}, NUM_HEADS is {self.num_heads} and DIMS_PER_HEAD is "
                 f"{self.dims_per_head}. Give one of the last two that divides the first, or both.",
-                *("MODEL_DIMS", "NUM_HEADS", "DIMS_PER_HEAD"),
+                "MODEL_DIMS",
+                "NUM_HEADS",
+                "DIMS_PER_HEAD",
             )
         heads = self.num_heads or model_dims // given
         kv_heads, width = self.num_kv_heads or heads, self.dims_per_head or model_dims // heads

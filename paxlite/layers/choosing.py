@@ -15,6 +15,10 @@ from jax.sharding import AbstractDevice
 
 logger = logging.getLogger(__name__)
 
+# Attention and the experts each have their own kernels, and their own `Problem`.
+AnyKernel = Any
+AnyProblem = Any
+
 # By a kernel's name and the problem: why it is not to run on this machine's devices.
 _ruled_out: dict[tuple[str, Hashable], str] = {}
 
@@ -22,31 +26,31 @@ _ruled_out: dict[tuple[str, Hashable], str] = {}
 class ByPlatform:
     """The kernel for the target platform. It passes over one that has failed its check."""
 
-    tpu: Any
-    gpu: Any
-    other: Any
+    tpu: AnyKernel
+    gpu: AnyKernel
+    other: AnyKernel
 
 
 class AcceleratorKernel(abc.ABC):
     """It leaves what it cannot take to `fallback`."""
 
     name: ClassVar[str]
-    fallback: Any
+    fallback: AnyKernel
 
     @abc.abstractmethod
-    def obstacle(self, problem: Any, device: AbstractDevice) -> str | None:
+    def obstacle(self, problem: AnyProblem, device: AbstractDevice) -> str | None:
         """Why it cannot take `problem` on `device`, and the way out. None if it can."""
 
 
 class Portable(NamedTuple):
     """The kernel that takes any problem on any device."""
 
-    kind: Any  # Its class.
+    kind: type[AnyKernel]
     warning: str  # What to say when an accelerator is left with it.
 
 
 class Choice(NamedTuple):
-    kernel: Any
+    kernel: AnyKernel
     passed_over: tuple[str, ...]  # Why each kernel before it does not run.
     is_default: bool  # Whether a `ByPlatform` chose, and so would choose another.
     portable: Portable
@@ -69,7 +73,9 @@ class Choice(NamedTuple):
         return self.name + (f" ({'; '.join(self.passed_over)})" if self.passed_over else "")
 
 
-def choose(kernel: Any, problem: Hashable, device: AbstractDevice, portable: Portable) -> Choice:
+def choose(
+    kernel: AnyKernel, problem: Hashable, device: AbstractDevice, portable: Portable
+) -> Choice:
     """The kernel that does the work when a layer is given `kernel`."""
     passed_over, is_default = [], False
     while isinstance(kernel, ByPlatform | AcceleratorKernel):
@@ -96,7 +102,7 @@ def target() -> AbstractDevice | None:
     return jax.sharding.get_abstract_mesh().abstract_device
 
 
-def name_of(kernel: Any) -> str:
+def name_of(kernel: AnyKernel) -> str:
     """The name of its function or its class."""
     function = getattr(kernel, "func", kernel)  # Gin binds arguments by `partial`.
     return getattr(function, "__name__", type(function).__name__)
@@ -107,5 +113,6 @@ def _warn_once(warning: str, reasons: str) -> None:
     logger.warning(
         "%s That is a loop of small tiles, which on an accelerator can take most of a step. To "
         "get a fused one: %s.",
-        *(warning, reasons),
+        warning,
+        reasons,
     )

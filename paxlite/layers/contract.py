@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -17,7 +16,8 @@ from paxlite.errors import InputError
 from paxlite.hardware.sharding import STREAM, constrain
 from paxlite.layers import lora
 from paxlite.layers.sown import LOADS, LOSSES, METRICS, Sown
-from paxlite.layers.stack import ROW_STREAM, Call, Weights
+from paxlite.layers.stack import ROW_STREAM, Call
+from paxlite.trees import Tree, Weights
 
 # Float32 sums over some of a batch, by their names in the log, such as `losses/balance`.
 Sums = dict[str, jax.Array]
@@ -61,14 +61,14 @@ class ModelCall(Call):
     def given(self, weights: Weights) -> Weights:
         return lora.scaled(weights, self.lora_scale)
 
-    def keywords(self, block: nn.Module) -> Mapping[str, Any]:
+    def keywords(self, block: nn.Module) -> Mapping[str, Tree]:
         """Those that it declares. `**kwargs` gets all but `layer`, which it may not pass on."""
         declared = inspect.signature(block.__call__).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in declared.values())
         given = {name: v for name, v in self.kwargs.items() if takes_any or name in declared}
         return given | {"layer": jnp.int32(self.layer)} if "layer" in declared else given
 
-    def kept(self, block: nn.Module, written: Mapping[str, Any], x: jax.Array) -> Sown:
+    def kept(self, block: nn.Module, written: Mapping[str, Tree], x: jax.Array) -> Sown:
         """For each name, one value at each position. A layer's losses of one name add up.
 
         Under `LOADS` are its routers' counts for each row, by the router's name.
@@ -116,7 +116,9 @@ def _checked_name(block: nn.Module, collection: str, name: object) -> str:
     return f"{collection}/{name}"
 
 
-def _at_each_position(block: nn.Module, name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+def _at_each_position(
+    block: nn.Module, name: str, value: Sown, shape: tuple[int, ...]
+) -> jax.Array:
     try:
         return jnp.broadcast_to(value, shape).astype(jnp.float32)
     except (ValueError, TypeError):

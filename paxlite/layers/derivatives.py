@@ -15,9 +15,13 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
+from paxlite.trees import Tree, TreeFunction
+
 Arrays = tuple[jax.Array, ...]
 Forward = Callable[..., tuple[jax.Array, Arrays]]
 Backward = Callable[[Arrays, jax.Array], Sequence[jax.Array | None]]
+Parameter = Any  # Of a primitive.
+MappedAxis = Any  # What JAX tells a primitive's rule of the axis under `vmap`.
 
 # Its operands are `count` residuals, and then tangents. `push` maps the two to the result's
 # tangent, whose type is `aval`. `pull` is the transpose of that.
@@ -63,11 +67,12 @@ def with_backward(
 
 
 def with_transpose(
-    linear: Callable[[jax.Array, Any], jax.Array], transpose: Callable[[jax.Array, Any], jax.Array]
-) -> Callable[[jax.Array, Any], jax.Array]:
+    linear: Callable[[jax.Array, Tree], jax.Array],
+    transpose: Callable[[jax.Array, Tree], jax.Array],
+) -> Callable[[jax.Array, Tree], jax.Array]:
     """A function that is linear in an array, given a tree of integers. It keeps only those."""
 
-    def with_tangent(inputs: tuple[Any, ...], tangents: Arrays) -> tuple[jax.Array, jax.Array]:
+    def with_tangent(inputs: tuple[Tree, ...], tangents: Arrays) -> tuple[jax.Array, jax.Array]:
         integers, tree = jax.tree.flatten(inputs[1])
         push = lambda kept, tangents: linear(tangents[0], jax.tree.unflatten(tree, kept))
         pull = lambda kept, d_result: [transpose(d_result, jax.tree.unflatten(tree, kept))]
@@ -85,18 +90,20 @@ def _varies(tangent: jax.Array) -> bool:
     return not isinstance(tangent, SymbolicZero) and jax.typeof(tangent).dtype != jax.dtypes.float0
 
 
-def _push(*operands: jax.Array, count: int, push: Callable[..., jax.Array], **_: Any) -> jax.Array:
+def _push(
+    *operands: jax.Array, count: int, push: Callable[..., jax.Array], **_: Parameter
+) -> jax.Array:
     return push(operands[:count], operands[count:])
 
 
-def _pull(d_result: Any, *operands: Any, count: int, pull: Callable[..., Any], **_: Any) -> Any:
+def _pull(d_result: Tree, *operands: Tree, count: int, pull: TreeFunction, **_: Parameter) -> Tree:
     if isinstance(d_result, ad.Zero):
         return [None] * len(operands)
     gradients = zip(operands[count:], pull(operands[:count], d_result), strict=True)
     return [None] * count + [d if ad.is_undefined_primal(x) else None for x, d in gradients]
 
 
-def _differentiate(operands: Arrays, tangents: Sequence[Any], **parameters: Any) -> Any:
+def _differentiate(operands: Arrays, tangents: Sequence[Tree], **parameters: Parameter) -> Tree:
     along = tuple(map(ad.instantiate_zeros, tangents))
     return jax.jvp(functools.partial(_push, **parameters), tuple(operands), along)
 
@@ -110,7 +117,7 @@ def mapped_axis_first(arrays: Arrays, axes: Sequence[int | None], size: int) -> 
 
 
 def _batch(
-    mapped: Any, operands: Arrays, axes: Sequence[int | None], **parameters: Any
+    mapped: MappedAxis, operands: Arrays, axes: Sequence[int | None], **parameters: Parameter
 ) -> tuple[jax.Array, int | None]:
     """Every tangent gains the axis, so that the gradient of one that had none is summed.
 

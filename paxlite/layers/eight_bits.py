@@ -92,5 +92,6 @@ def warn_of_no_gain(kind: ProductDtype, reason: str) -> None:
     logger.warning(
         "PRODUCT_DTYPE is %r, but %s. The operands are rounded to eight bits there and multiplied "
         "in FPROP_DTYPE, which is slower than PRODUCT_DTYPE = None.",
-        *(kind, reason),
+        kind,
+        reason,
     )

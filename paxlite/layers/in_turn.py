@@ -1,13 +1,12 @@
 """`InTurn`: bodies that differ, as the one body of a `Repeat` or a `Pipeline`."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 
 from paxlite.layers.repeat import unrolled
-from paxlite.layers.stack import Call, Result, Stack, Weights
+from paxlite.layers.stack import Call, Result, Stack
 from paxlite.policy import Policy
+from paxlite.trees import Weights
 
 
 class InTurn(Stack):
@@ -16,7 +15,7 @@ class InTurn(Stack):
     The trainer makes these for a pattern of blocks, and initialises their layers itself.
     """
 
-    body: Any
+    body: tuple[nn.Module, ...]  # type: ignore[assignment]
 
     @property
     def bodies(self) -> tuple[nn.Module, ...]:

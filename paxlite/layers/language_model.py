@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 import statistics
-from typing import Any
+from typing import TypeVar
 
 import flax.linen as nn
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 
 from paxlite.data.batch import Batch
 from paxlite.errors import Count, InputError, NonNegative, Positive, Size, SmallCount
+from paxlite.layers.choosing import AnyKernel
 from paxlite.layers.contract import ModelCall
 from paxlite.layers.embedding import TABLE, Embedding, Head
 from paxlite.layers.experts.kernels import Problem as ExpertsProblem
@@ -20,8 +21,10 @@ from paxlite.layers.experts.layer import Experts
 from paxlite.layers.kernels import Kernel, Problem
 from paxlite.layers.lora import KERNEL, Lora
 from paxlite.layers.loss import Objective
-from paxlite.layers.stack import Weights
-from paxlite.layers.traced import Part, Path, Trace, TracedBlock, shapes_of, size_of
+from paxlite.layers.traced import Part, Trace, TracedBlock, shapes_of, size_of
+from paxlite.trees import Path, Tree, Weights
+
+T = TypeVar("T")
 
 _EMBEDDING, _LAYERS, _HEAD, _DROPOUT = range(4)  # What each use folds into the model's key.
 
@@ -191,10 +194,10 @@ class LanguageModel:
         return ModelCall.of(batch, first_row, key, self.lora.scale if self.lora else 1.0)
 
     def embed(self, weights: Weights, batch: Batch) -> jax.Array:
-        x_BTD: Any = self.embedding.apply({"params": weights}, batch.tokens, batch.positions)
+        x_BTD: Tree = self.embedding.apply({"params": weights}, batch.tokens, batch.positions)
         return x_BTD.astype(self.dtype)
 
-    def logits(self, weights: Weights, x_BTD: jax.Array) -> Any:
+    def logits(self, weights: Weights, x_BTD: jax.Array) -> Tree:
         return self.head.apply({"params": weights}, x_BTD)
 
     @functools.cached_property
@@ -221,7 +224,7 @@ class LanguageModel:
         """Each distinct thing that an `Attention` module asks of its kernel."""
         return _distinct([each for block in self.distinct_blocks for each in block.attention])
 
-    def grouped_products(self, model_ways: int) -> list[tuple[Any, ExpertsProblem]]:
+    def grouped_products(self, model_ways: int) -> list[tuple[AnyKernel, ExpertsProblem]]:
         """The same of `Experts`, where the mesh's `model` axis has that size."""
         return _distinct(
             [
@@ -249,6 +252,6 @@ class LanguageModel:
         return self.num_parameters - round(unused)
 
 
-def _distinct(items: list[Any]) -> list[Any]:
+def _distinct(items: list[T]) -> list[T]:
     """By equality, since a kernel of the user's own may have no hash."""
     return [each for index, each in enumerate(items) if each not in items[:index]]

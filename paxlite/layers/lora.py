@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from paxlite import trees
-from paxlite.layers.stack import Weights
+from paxlite.trees import Weights
 
 KERNEL, A, B = "kernel", "lora_a", "lora_b"
 

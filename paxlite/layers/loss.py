@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from paxlite.layers.contract import Sums
-from paxlite.layers.stack import Weights
+from paxlite.trees import Tree, Weights
 
 LOSS, TOKENS, Z_LOSS = "loss", "tokens", "losses/z"
 
@@ -63,7 +62,7 @@ class Objective:
         Each slice goes forward and backward at once, so its logits are neither kept nor recomputed.
         """
 
-        def add(totals: Any, part: Slice) -> tuple[Any, jax.Array]:
+        def add(totals: Tree, part: Slice) -> tuple[Tree, jax.Array]:
             x_BTD, *targets = part
             logits_BTV, pullback = jax.vjp(logits, weights, x_BTD)
             sums, d_logits_BTV = self(logits_BTV, *targets)

@@ -1,8 +1,7 @@
 """`Pipeline`: a body on each of several stages, each with its own checkpoint policy."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
@@ -12,8 +11,9 @@ from paxlite import trees
 from paxlite.errors import InputError, SmallCount
 from paxlite.layers import sown
 from paxlite.layers.sown import Sown
-from paxlite.layers.stack import Call, Result, Stack, Weights, depth, run, take
+from paxlite.layers.stack import Call, Result, Stack, depth, run, take
 from paxlite.policy import Policy, one_for_each_stage
+from paxlite.trees import Tree, TreeFunction, Weights
 
 
 class Pipeline(Stack):
@@ -134,7 +134,7 @@ class Pipeline(Stack):
         return y_by_time[self.num_stages - 1 :], jax.tree.map(of_each_stage, sown_by_time)
 
     @nn.nowrap
-    def _loop(self, step: Callable[..., Any], carry: Any, call: Call) -> Result:
+    def _loop(self, step: TreeFunction, carry: Tree, call: Call) -> Result:
         """The arrays that `step(carry, turn)` gives beside its carry, stacked: a scan if it may."""
         if self.may_scan(call):
             return jax.lax.scan(step, carry, jnp.arange(self.turns))[1]

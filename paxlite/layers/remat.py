@@ -1,7 +1,6 @@
 """Applies a checkpoint policy to a layer, and checks that its names mean something there."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
 from jax import checkpoint_policies
@@ -19,8 +18,9 @@ from paxlite.policy import (
     PolicySpec,
     spec_of,
 )
+from paxlite.trees import Tree, Weights
 
-Layer = Callable[[Any, jax.Array], Any]  # From weights and x.
+Layer = Callable[[Weights, jax.Array], Tree]
 
 
 def checkpoint(layer: Layer, policy: Policy, fills_scan: bool) -> Layer:
@@ -28,7 +28,7 @@ def checkpoint(layer: Layer, policy: Policy, fills_scan: bool) -> Layer:
     if policy is CheckpointPolicy.SAVE_EVERYTHING:
         return layer
 
-    def with_named_input(weights: Any, x: jax.Array) -> Any:
+    def with_named_input(weights: Weights, x: jax.Array) -> Tree:
         return layer(weights, checkpoint_name(x, LAYER_INPUT))
 
     # Left to itself, XLA merges the recomputation with the forward pass, or does that of several
@@ -36,7 +36,7 @@ def checkpoint(layer: Layer, policy: Policy, fills_scan: bool) -> Layer:
     return jax.checkpoint(with_named_input, policy=_jax_policy(policy), prevent_cse=not fills_scan)
 
 
-def _jax_policy(policy: Policy) -> Callable[..., Any]:
+def _jax_policy(policy: Policy) -> Callable[..., bool]:
     if policy is CheckpointPolicy.SAVE_DOT_ONLY:
         # Attention's product is its context. Without the name, each tile of logits would be kept.
         # The experts' products are no plain ones either.
@@ -54,7 +54,7 @@ def _jax_policy(policy: Policy) -> Callable[..., Any]:
     )
 
 
-def names_in(layer: Layer, weights: Any, x: Any) -> frozenset[str]:
+def names_in(layer: Layer, weights: Weights, x: jax.Array) -> frozenset[str]:
     """The checkpoint names in `layer`, those in the forward rule of a `custom_vjp` included."""
     traced = jax.make_jaxpr(lambda weights, x: jax.vjp(layer, weights, x)[0])(weights, x)
     named = (eqn for eqn, _ in jaxprs.equations(traced.jaxpr) if eqn.primitive.name == "name")

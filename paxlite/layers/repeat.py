@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -13,8 +12,9 @@ from jax.custom_derivatives import SymbolicZero
 from paxlite import trees
 from paxlite.errors import SmallCount
 from paxlite.layers.sown import Sown
-from paxlite.layers.stack import Call, Result, Stack, Weights, depth, run, take
+from paxlite.layers.stack import Call, Result, Stack, depth, run, take
 from paxlite.policy import Policy, one_for_each_stage
+from paxlite.trees import Tree, Weights
 
 
 class Repeat(Stack):
@@ -81,7 +81,7 @@ def unrolled(
 
 
 @jax.custom_jvp
-def _with_gradients_together(arrays: Any) -> Any:
+def _with_gradients_together(arrays: Tree) -> Tree:
     """`arrays`. In the backward pass, none of their gradients is used until all are there.
 
     In a scan's body, XLA would leave every unrolled layer's weight gradients to the end, and keep
@@ -91,7 +91,7 @@ def _with_gradients_together(arrays: Any) -> Any:
 
 
 @functools.partial(_with_gradients_together.defjvp, symbolic_zeros=True)
-def _tangents_together(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+def _tangents_together(primals: tuple[Tree], tangents: tuple[Tree]) -> tuple[Tree, Tree]:
     """JAX transposes a barrier to a barrier, but only one that has no constant among its arrays."""
     leaves, tree = jax.tree.flatten(tangents[0])
     varying = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}

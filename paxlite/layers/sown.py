@@ -1,21 +1,21 @@
 """What layers sow, on its way out through the wrappers round them."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 
 from paxlite.errors import InputError
+from paxlite.trees import Tree
 
 LOSSES, METRICS, INTERMEDIATES = "losses", "metrics", "intermediates"
 LOADS = "loads"  # How often each row has chosen each of a router's experts.
 COLLECTIONS = LOSSES, METRICS, INTERMEDIATES, LOADS
 
-Sown = Any  # A tree of arrays. Each wrapper adds a leading axis to them.
+Sown = Tree  # A tree of arrays. Each wrapper adds a leading axis to them.
 
 
-def arrays_in(values: Any) -> Sown:
+def arrays_in(values: Tree) -> Sown:
     """None takes the place of anything else, which could not leave a scan."""
     is_numeric = lambda value: isinstance(value, jax.Array | np.ndarray | np.number | int | float)
     return jax.tree.map(lambda value: jnp.asarray(value) if is_numeric(value) else None, values)
@@ -27,7 +27,7 @@ def joined(sown_MS: Sown, of_whole_batch: Sown) -> Sown:
     A value is put together along the axis that grows with the rows. One with none is averaged.
     """
 
-    def join(path: jax.tree_util.KeyPath, array_MS: jax.Array, whole: Any) -> jax.Array:
+    def join(path: KeyPath, array_MS: jax.Array, whole: jax.ShapeDtypeStruct) -> jax.Array:
         part = array_MS.shape[2:]
         if part == whole.shape:
             return array_MS.mean(axis=0)

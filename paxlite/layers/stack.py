@@ -9,7 +9,7 @@ nesting.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -21,8 +21,8 @@ from paxlite.errors import InputError
 from paxlite.layers import remat, sown
 from paxlite.layers.sown import Sown
 from paxlite.policy import CheckpointPolicy, Policy, offloads
+from paxlite.trees import Tree, Weights
 
-Weights = Any  # A tree of arrays.
 Result = tuple[jax.Array, Sown]  # The output of some layers, and what they have sown.
 
 # The random stream that is the same for every microbatch. Its users fold in the row themselves.
@@ -33,8 +33,8 @@ ROW_STREAM = "row_dropout"
 class Call:
     """All that a layer is given besides its weights and `x`."""
 
-    args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    args: tuple[Tree, ...] = ()
+    kwargs: Mapping[str, Tree] = dataclasses.field(default_factory=dict)
     rngs: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)
     layer: int | jax.Array = 0  # The global index of the next layer to run.
     policy: Policy = CheckpointPolicy.SAVE_EVERYTHING
@@ -52,7 +52,7 @@ class Call:
     def microbatch(self, index: jax.Array, count: int) -> "Call":
         """This call with its arrays cut to one of `count` microbatches, and keys of its own."""
 
-        def cut(value: Any) -> Any:
+        def cut(value: Tree) -> Tree:
             if not _has_rows(value):
                 return value
             return jnp.asarray(value).reshape(count, -1, *value.shape[1:])[index]
@@ -75,11 +75,11 @@ class Call:
         """A layer's weights, as its block is given them."""
         return weights
 
-    def keywords(self, block: nn.Module) -> Mapping[str, Any]:
+    def keywords(self, block: nn.Module) -> Mapping[str, Tree]:
         """Those that `block` is given, as the next layer."""
         return self.kwargs
 
-    def kept(self, block: nn.Module, written: Mapping[str, Any], x: jax.Array) -> Sown:
+    def kept(self, block: nn.Module, written: Mapping[str, Tree], x: jax.Array) -> Sown:
         """What is passed on, of the collections that `block` has written to when given `x`."""
         return sown.arrays_in({c: written[c] for c in self.collections if c in written})
 
@@ -128,7 +128,7 @@ class Stack(nn.Module):
         return not call.in_scan and rank(self) == max(map(rank, chain))
 
     @nn.compact
-    def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, *args: Tree, **kwargs: Tree) -> jax.Array:
         """Runs every layer on `x`. Each layer is also given `args` and `kwargs`.
 
         What the layers sow lies under `layers`, as their weights do, with the same leading axes.
@@ -222,7 +222,7 @@ def _run_layer(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> 
 
 def _apply_block(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -> Result:
     fixed = {"params", sown.INTERMEDIATES}.difference(call.collections)
-    options: Any = {"rngs": call.layer_rngs(), "mutable": DenyList(sorted(fixed))}
+    options: dict[str, Tree] = {"rngs": call.layer_rngs(), "mutable": DenyList(sorted(fixed))}
     variables = {"params": call.given(weights)}
     y, written = block.apply(variables, x, *call.args, **call.keywords(block), **options)
     _refuse_other_collections(block, written)
@@ -236,7 +236,7 @@ def _apply_block(block: nn.Module, weights: Weights, x: jax.Array, call: Call) -
     return y.astype(x.dtype), call.kept(block, written, x)  # A scan's carry keeps its dtype.
 
 
-def _refuse_other_collections(block: nn.Module, variables: Mapping[str, Any]) -> None:
+def _refuse_other_collections(block: nn.Module, variables: Mapping[str, Tree]) -> None:
     if others := sorted(set(variables) - {"params", *sown.COLLECTIONS}):
         raise InputError(
             f"{type(block).__name__} has the variable collections {others}, but a repeated or "
@@ -245,7 +245,7 @@ def _refuse_other_collections(block: nn.Module, variables: Mapping[str, Any]) ->
         )
 
 
-def _has_rows(value: Any) -> bool:
+def _has_rows(value: Tree) -> bool:
     return isinstance(value, jax.Array | np.ndarray) and value.ndim > 0
 
 

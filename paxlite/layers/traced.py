@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
+from flax.linen.module import InterceptorContext
+from jax.tree_util import KeyPath
 
 from paxlite import trees
 from paxlite.data.batch import Batch
@@ -22,9 +24,7 @@ from paxlite.layers.experts.router import Router
 from paxlite.layers.kernels import Kernel, Problem
 from paxlite.layers.linear import Linear
 from paxlite.layers.sown import LOADS
-from paxlite.layers.stack import Weights
-
-Path = tuple[str, ...]  # Of a module or a weight, within what is traced.
+from paxlite.trees import Path, Tree, TreeFunction, Weights
 
 
 class Part(NamedTuple):
@@ -46,7 +46,7 @@ class Trace:
     def of(cls, init: Callable[[jax.Array], Weights]) -> "Trace":
         parts, owners = [], {}
 
-        def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        def note(call: TreeFunction, args: Tree, kwargs: Tree, context: InterceptorContext) -> Tree:
             if context.module.scope is not None:
                 owners[context.module.path] = module = context.module.copy(parent=None)
                 if context.method_name == "__call__" and args and isinstance(args[0], jax.Array):
@@ -56,7 +56,7 @@ class Trace:
         with nn.intercept_methods(note):
             return cls(shapes_of(init), tuple(parts), owners)
 
-    def owner_of(self, weight: jax.tree_util.KeyPath) -> nn.Module | None:
+    def owner_of(self, weight: KeyPath) -> nn.Module | None:
         return self.owners.get(tuple(trees.name_of((key,)) for key in weight[:-1]))
 
     def cast(self, dtype: np.dtype) -> Weights:
@@ -65,7 +65,7 @@ class Trace:
         A module names these in `product_weights`. Without that, they are its annotated matrices.
         """
 
-        def cast(key_path: jax.tree_util.KeyPath, weight: Any) -> Any:
+        def cast(key_path: KeyPath, weight: Weights) -> Tree:
             named = getattr(self.owner_of(key_path), "product_weights", None)
             is_matrix = sharding.is_annotated(weight) and weight.value.ndim >= 2
             is_cast = is_matrix if named is None else trees.name_of(key_path[-1:]) in named

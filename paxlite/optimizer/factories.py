@@ -11,11 +11,15 @@ import optax
 
 from paxlite.optimizer import weight_decay
 
+Rate = Any  # A number, or in a step a traced scalar.
+
 
 class Factory(Protocol):
     """Makes an optimizer for a learning rate, as `optax.adamw` does."""
 
-    def __call__(self, *, learning_rate: Any, **options: Any) -> optax.GradientTransformation: ...
+    def __call__(
+        self, *, learning_rate: Rate, **options: object
+    ) -> optax.GradientTransformation: ...
 
 
 class Decay(enum.Enum):
@@ -76,9 +80,9 @@ class Description:
     def needs_decay_added(self) -> bool:
         return self.decay not in _MASKS and not self.own_decay
 
-    def options(self, amount: float) -> dict[str, Any]:
+    def options(self, amount: float) -> dict[str, object]:
         """What the factory is given besides the rate, for a decay of `amount`."""
-        options: dict[str, Any] = {}
+        options: dict[str, object] = {}
         if self.decay in _MASKS:
             options = {"weight_decay": amount, _MASKS[self.decay]: weight_decay.is_decayed}
         elif self.decay is Decay.REPLACED:

@@ -8,13 +8,14 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
 
 from paxlite import trees
 from paxlite.optimizer.factories import Factory
+from paxlite.trees import Weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Assignment:
 
 
 def assign(
-    frozen: Sequence[str], groups: Groups, owner: str, weights: Any, special: ExpertWeights
+    frozen: Sequence[str], groups: Groups, owner: str, weights: Weights, special: ExpertWeights
 ) -> Assignment:
     """A weight that is not frozen goes to the first group that matches it."""
     groups = (*groups, REST)
@@ -108,7 +109,7 @@ def assign(
     return Assignment(tuple(members), special.biases.intersection(free))
 
 
-def paths(owner: str, weights: Any) -> dict[str, str]:
+def paths(owner: str, weights: Weights) -> dict[str, str]:
     """By each weight's name, the path that expressions are searched for in."""
     return {
         trees.name_of(keys): f"{owner}/{jax.tree_util.keystr(keys, simple=True, separator='/')}"

@@ -1,17 +1,20 @@
 """The optimizer and the schedule that Pax's gin files ask for, as Praxis 1.4.0 defines them."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath
+from jax.typing import ArrayLike
 
 from paxlite.errors import Fraction, InputError, NonNegative, Positive, Probability, Step
+from paxlite.optimizer.factories import Rate
+from paxlite.trees import Weights
 
 
 def praxis_adam(
-    learning_rate: Any,
+    learning_rate: Rate,
     beta1: Probability = 0.9,
     beta2: Probability = 0.999,
     epsilon: NonNegative = 1e-6,
@@ -25,8 +28,8 @@ def praxis_adam(
     so a scale decays toward one.
     """
 
-    def add_decay(updates: Any, weights: Any) -> Any:
-        def decayed(path: Any, update: jax.Array, weight: jax.Array) -> jax.Array:
+    def add_decay(updates: Weights, weights: Weights) -> Weights:
+        def decayed(path: KeyPath, update: jax.Array, weight: jax.Array) -> jax.Array:
             is_scale = jax.tree_util.keystr(path[-1:], simple=True) == "scale"
             return update + weight_decay * (weight - 1 if is_scale else weight)
 
@@ -61,7 +64,7 @@ class PraxisCosine:
                 "DECAY_STEPS",
             )
 
-    def __call__(self, steps_taken: Any) -> jax.Array:
+    def __call__(self, steps_taken: ArrayLike) -> jax.Array:
         step = jnp.asarray(steps_taken, jnp.float32)
         warmup = jnp.minimum(1, step / self.warmup_steps) if self.warmup_steps else 1
         decayed = jnp.clip((step - self.decay_start) / (self.decay_end - self.decay_start), 0, 1)

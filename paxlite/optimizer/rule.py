@@ -5,8 +5,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +25,7 @@ from paxlite.optimizer.groups import (
 )
 from paxlite.optimizer.schedules import Schedule
 from paxlite.optimizer.weight_decay import Update
+from paxlite.trees import TreeFunction, Weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Optimizer:
         return self.offload if isinstance(self.offload, bool) else self.offload[stage]
 
     def assignment(
-        self, owner: str, weights: Any, special: ExpertWeights = NO_EXPERTS
+        self, owner: str, weights: Weights, special: ExpertWeights = NO_EXPERTS
     ) -> Assignment:
         """How the weights of `owner` are trained: `embedding`, `head`, or such as `layers/3`."""
         return assign(self.frozen_expressions, self.groups, owner, weights, special)
@@ -75,7 +74,7 @@ class Optimizer:
         decay = self.weight_decay if group.weight_decay is None else group.weight_decay
         return Rule(group.factory or self.factory, decay)
 
-    def init(self, assignment: Assignment, weights: Any) -> optax.OptState | None:
+    def init(self, assignment: Assignment, weights: Weights) -> optax.OptState | None:
         """The state for one owner's trained weights. None if it has none."""
         first_rate = jnp.float32(self.schedule(jnp.int32(0)))
         states = []
@@ -87,11 +86,11 @@ class Optimizer:
     def update(
         self,
         assignment: Assignment,
-        gradients: Any,
+        gradients: Weights,
         state: optax.OptState | None,
-        weights: Any,
+        weights: Weights,
         learning_rate: jax.Array,
-    ) -> tuple[Any, optax.OptState | None]:
+    ) -> tuple[Weights, optax.OptState | None]:
         """The changes to one owner's trained weights, and their new state."""
         changes: dict[str, jax.Array] = {}
         states = []
@@ -104,7 +103,7 @@ class Optimizer:
         return trees.replaced(weights, changes), assignment.joined(states)
 
 
-def _for(members: Members, method: Callable[..., Any], rate: jax.Array) -> Callable[..., Any]:
+def _for(members: Members, method: TreeFunction, rate: jax.Array) -> TreeFunction:
     """A rule's method at the group's rate. Like a layer's, an expert's matrix is seen by itself."""
     at_rate = lambda *arrays: method(*arrays, rate * members.group.learning_rate_scale)
     return jax.vmap(at_rate, axis_size=members.experts) if members.experts else at_rate
@@ -125,12 +124,12 @@ class Rule:
     def adds_decay(self) -> bool:
         return bool(self.weight_decay) and self.description.needs_decay_added
 
-    def init(self, weights: Any, learning_rate: jax.Array) -> optax.OptState:
+    def init(self, weights: Weights, learning_rate: jax.Array) -> optax.OptState:
         return self._transformation(learning_rate).init(weights)
 
     def update(
-        self, gradients: Any, state: optax.OptState, weights: Any, learning_rate: jax.Array
-    ) -> tuple[Any, optax.OptState]:
+        self, gradients: Weights, state: optax.OptState, weights: Weights, learning_rate: jax.Array
+    ) -> tuple[Weights, optax.OptState]:
         """The changes to those weights, and their new state."""
         update = self.own_update(gradients, state, weights, learning_rate)
         if not self.adds_decay:
@@ -147,7 +146,7 @@ class Rule:
         return update.changes, update.state
 
     def own_update(
-        self, gradients: Any, state: optax.OptState, weights: Any, learning_rate: jax.Array
+        self, gradients: Weights, state: optax.OptState, weights: Weights, learning_rate: jax.Array
     ) -> Update:
         """What the factory's optimizer does, before any decay is added."""
         rule = self._transformation(learning_rate)
@@ -160,7 +159,7 @@ class Rule:
         return self.factory(learning_rate=learning_rate, **options)
 
     def _shrinkage(
-        self, update: Update, weights: Any, learning_rate: jax.Array
+        self, update: Update, weights: Weights, learning_rate: jax.Array
     ) -> dict[str, jax.Array]:
         """By name, what the decay takes from each matrix in this update."""
         rate = learning_rate * self.weight_decay
@@ -180,7 +179,7 @@ class Rule:
 
 
 def _with_current_settings(
-    state: optax.OptState, rule: optax.GradientTransformation, weights: Any
+    state: optax.OptState, rule: optax.GradientTransformation, weights: Weights
 ) -> optax.OptState:
     """`inject_hyperparams` goes by the settings in its state. They become those made for `rule`."""
 

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from paxlite.errors import Fraction, InputError, NonNegative, Step
 
-Schedule = Callable[[Any], Any]  # From the number of steps taken to the learning rate.
+Schedule = Callable[[jax.Array], ArrayLike]  # From the number of steps taken to the learning rate.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class WarmupCosine:
                 "WARMUP_STEPS",
             )
 
-    def __call__(self, steps_taken: Any) -> jax.Array:
+    def __call__(self, steps_taken: ArrayLike) -> jax.Array:
         step = jnp.asarray(steps_taken, jnp.float32) + 1  # So that the first step learns too.
         warmup = jnp.minimum(1, step / max(1, self.warmup_steps))
         decayed = (step - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps)
@@ -63,10 +63,12 @@ class WarmupStableDecay:
                 f"WARMUP_STEPS is {self.warmup_steps}, DECAY_START is {start} and DECAY_STEPS is "
                 f"{self.decay_steps}. The last is the step at which the decay ends. Put them in "
                 "that order.",
-                *("WARMUP_STEPS", "DECAY_START", "DECAY_STEPS"),
+                "WARMUP_STEPS",
+                "DECAY_START",
+                "DECAY_STEPS",
             )
 
-    def __call__(self, steps_taken: Any) -> jax.Array:
+    def __call__(self, steps_taken: ArrayLike) -> jax.Array:
         step = jnp.asarray(steps_taken, jnp.int32) + 1  # So that the first step learns too.
         rate = self.learning_rate * jnp.minimum(1, step / max(1, self.warmup_steps))
         if self.decay_start is None:

@@ -6,14 +6,16 @@ a state on the devices and a checkpoint that is read without its config.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from collections.abc import Collection
+from typing import TypeVar
 
 import jax
 import numpy as np
 import optax
+from jax.tree_util import KeyPath
 
 from paxlite import trees
+from paxlite.trees import TreeFunction, Weights
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
 
@@ -25,7 +27,7 @@ class Kind:
     state_type: type
     copies: str  # The field that is a tree like the weights.
     scalar: str  # The other field that `evaluated` needs.
-    evaluated: Callable[[Any, Any, Any], Any]  # From a weight, its copy and the scalar.
+    evaluated: TreeFunction  # From a weight, its copy and the scalar.
 
 
 def _average(y: Array, z: Array, b1: Array) -> Array:
@@ -78,12 +80,12 @@ def find(names: Collection[str]) -> dict[str, Shadow]:
     return found
 
 
-def evaluation_weights(weights: Any, state: optax.OptState) -> Any:
+def evaluation_weights(weights: Weights, state: optax.OptState) -> Weights:
     """One layer's weights, as its optimizer means them to be used."""
     arrays = trees.by_name(state)
     shadows = find(arrays)
 
-    def evaluated(path: jax.tree_util.KeyPath, weight: jax.Array) -> jax.Array:
+    def evaluated(path: KeyPath, weight: jax.Array) -> jax.Array:
         shadow = shadows.get(trees.name_of(path))
         if shadow is None:
             return weight

@@ -1,26 +1,27 @@
 """AdamW's weight decay, for an optimizer that cannot be told to spare norms and biases itself."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath
 
 from paxlite import trees
 from paxlite.optimizer import shadows
+from paxlite.trees import Tree, Weights
 
 
-def is_decayed(weights: Any) -> Any:
+def is_decayed(weights: Weights) -> Tree:
     """Matrices are. The name matters too, since the biases of Flax's attention have two axes."""
 
-    def is_matrix(path: jax.tree_util.KeyPath, weight: jax.Array) -> bool:
+    def is_matrix(path: KeyPath, weight: jax.Array) -> bool:
         return weight.ndim >= 2 and trees.name_of(path[-1:]) not in ("bias", "scale")
 
     return jax.tree.map_with_path(is_matrix, weights)
 
 
-def matrices(weights: Any) -> dict[str, Any]:
+def matrices(weights: Weights) -> dict[str, jax.Array]:
     """The weights that are decayed, by name."""
     decayed = trees.by_name(is_decayed(weights))
     return {name: weight for name, weight in trees.by_name(weights).items() if decayed[name]}
@@ -30,7 +31,7 @@ def matrices(weights: Any) -> dict[str, Any]:
 class Update:
     """What an optimizer has done for one layer."""
 
-    changes: Any
+    changes: Weights
     old_state: optax.OptState
     state: optax.OptState
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from concurrent.futures import Future
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.stages import Compiled, Traced
 
 from paxlite.errors import InputError, RunError, gist
 from paxlite.experiment import Experiment
@@ -23,6 +24,7 @@ from paxlite.stages.rehearsal import Compilation
 from paxlite.stages.runtime import OutOfMemoryError, Program, Role
 from paxlite.stages.train_step import TrainStep
 from paxlite.stages.trainee import HEAD
+from paxlite.trees import Tree
 
 
 class _EachKindOnce(Compilation):
@@ -30,12 +32,12 @@ class _EachKindOnce(Compilation):
 
     def __init__(self, executor: Executor) -> None:
         super().__init__(executor.meshes)
-        self._executor, self._alike = executor, dict[Any, Any]()
+        self._executor, self._alike = executor, dict[Hashable, Future[Compiled]]()
 
     def is_local(self, stage: int) -> bool:
         return True
 
-    def submit(self, program: Program, traced: Any) -> Any:
+    def submit(self, program: Program, traced: Traced) -> Future[Compiled]:
         shapes = str(traced.jaxpr.in_avals), str(traced.jaxpr.out_avals)
         executor, programs = self._executor, self._executor.programs.get(program.owner)
         kinds = programs and tuple(executor.trainee.layers[i] for i in programs.unit.layers)
@@ -45,7 +47,7 @@ class _EachKindOnce(Compilation):
 
 
 def compiled(
-    experiment: Experiment, machine: Machine, topology: Topology, devices: list[Any]
+    experiment: Experiment, machine: Machine, topology: Topology, devices: list[jax.Device]
 ) -> Compilation:
     """Every program of a step. `executables` gives them, and raises if one is refused."""
     grid = mesh.arrange(machine.mesh, devices)
@@ -64,7 +66,7 @@ def compiled(
 
 
 def measure(
-    experiment: Experiment, machine: Machine, topology: Topology, devices: list[Any]
+    experiment: Experiment, machine: Machine, topology: Topology, devices: list[jax.Device]
 ) -> dict[Key, dict[str, float]]:
     """The fields of `Figures` that the compiler knows, for each program of a step."""
     with _refusals(topology, "this run"):
@@ -75,6 +77,7 @@ def measure(
         if program.role not in PASSES:
             continue
         found = executable.memory_analysis()
+        assert found
         figures[program.owner, program.role] = own = {"scratch": found.temp_size_in_bytes}
         if program.role is Role.FORWARD and program.owner != HEAD:
             y, _, kept = compilation.results[program]
@@ -88,7 +91,7 @@ def measure(
     return figures
 
 
-def _bytes(arrays: Any) -> int:
+def _bytes(arrays: Tree) -> int:
     """On one device."""
     each = jax.tree.leaves(arrays)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in each)

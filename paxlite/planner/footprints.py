@@ -5,10 +5,13 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
+from jax.stages import Traced
+from jax.typing import DTypeLike
 
 from paxlite import trees
 from paxlite.hardware import sharding
@@ -17,7 +20,7 @@ from paxlite.layers.fused import stand_in
 from paxlite.optimizer.rule import Optimizer
 from paxlite.planner import sizes
 from paxlite.planner.machine import Machine
-from paxlite.planner.sizes import LAYERS, ROWS, Axes, Bytes, Traffic, axes_of
+from paxlite.planner.sizes import LAYERS, ROWS, Amount, Axes, Bytes, Traffic, axes_of
 from paxlite.stages import rehearsal
 from paxlite.stages.executor import Executor
 from paxlite.stages.pipelining import Pipelining
@@ -26,6 +29,7 @@ from paxlite.stages.runtime import Program, Role
 from paxlite.stages.train_step import TrainStep
 from paxlite.stages.trainee import Trainee
 from paxlite.stages.units import Unit
+from paxlite.trees import Tree, Weights
 
 Key = tuple[str, Role]  # A program's owner and role.
 PASSES = Role.FORWARD, Role.BACKWARD, Role.WEIGHTS
@@ -43,18 +47,18 @@ class Figures(NamedTuple):
 class Footprint(NamedTuple):
     """A unit's bytes on one device. Each triple is for F, B and W."""
 
-    layers: Any = 0  # How many.
-    weights: Any = 0
-    working_weights: Any = 0
-    gradients: Any = 0
-    optimizer: Any = 0
-    host_optimizer: Any = 0
-    activations: Any = 0  # These four are for one microbatch.
-    host_activations: Any = 0
-    waiting: Any = 0
-    host_waiting: Any = 0
-    reduced: Any = 0  # The copy of its gradients that is made at the end of the step.
-    scratch: tuple[Any, ...] = (0, 0, 0)
+    layers: Amount = 0  # How many.
+    weights: Weights = 0
+    working_weights: Amount = 0
+    gradients: Weights = 0
+    optimizer: Amount = 0
+    host_optimizer: Amount = 0
+    activations: Amount = 0  # These four are for one microbatch.
+    host_activations: Amount = 0
+    waiting: Amount = 0
+    host_waiting: Amount = 0
+    reduced: Amount = 0  # The copy of its gradients that is made at the end of the step.
+    scratch: tuple[Amount, ...] = (0, 0, 0)
     traffic: tuple[Traffic, ...] = (Traffic(),) * 3
 
     def scaled(self, rows: float = 1, layers: float = 1) -> "Footprint":
@@ -74,7 +78,7 @@ class Footprint(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Result:
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
     axes: Axes
     is_on_host: bool
 
@@ -84,7 +88,7 @@ class _Result:
 
 
 class _Estimate(rehearsal.Rehearsal):
-    def __init__(self, meshes: Sequence[Any]) -> None:
+    def __init__(self, meshes: Sequence[Mesh]) -> None:
         super().__init__(meshes)
         self.figures: dict[Key, Figures] = {}
         self._mesh = dict(meshes[0].shape)
@@ -92,7 +96,7 @@ class _Estimate(rehearsal.Rehearsal):
     def is_local(self, stage: int) -> bool:
         return True
 
-    def chosen(self, program: Program, traced: Any, args: Any) -> Sequence[Any]:
+    def chosen(self, program: Program, traced: Traced, args: Tree) -> Sequence[_Result]:
         given = [self._axes(leaf) for leaf in jax.tree.leaves(args)]
         walk = sizes.Walk(traced.jaxpr, given, self._mesh)
         is_kept = [not sharding for sharding in rehearsal.given(program, traced)]
@@ -116,11 +120,11 @@ class _Estimate(rehearsal.Rehearsal):
         self.figures[program.owner, program.role] = figures
         return results
 
-    def bytes(self, tree: Any) -> Bytes:
+    def bytes(self, tree: Tree) -> Bytes:
         each = (sizes.bytes_of(x, self._axes(x), self._mesh) for x in jax.tree.leaves(tree))
         return sum(each, start=sizes.fixed(0))
 
-    def _axes(self, leaf: Any) -> Axes:
+    def _axes(self, leaf: Tree) -> Axes:
         if isinstance(leaf, _Result):
             return leaf.axes
         if not hasattr(leaf, "sharding"):
@@ -169,7 +173,7 @@ class Rehearsed:
     def replace(self, better: Mapping[Key, Mapping[str, float]]) -> None:
         """Puts the compiler's figures in place of the estimates."""
         for key, found in better.items():
-            exact: dict[str, Any] = {name: sizes.fixed(count) for name, count in found.items()}
+            exact: dict[str, Amount] = {name: sizes.fixed(count) for name, count in found.items()}
             self.figures[key] = self.figures[key]._replace(**exact)
 
     def footprint(self, unit: Unit) -> Footprint:

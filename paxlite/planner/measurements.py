@@ -8,9 +8,12 @@ from typing import Any, get_args
 
 from paxlite.errors import InputError, NonNegative, gist
 from paxlite.storage import paths
+from paxlite.storage.json_values import Json
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**20
+
+FieldType = Any  # The annotation of a field below.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Measurements:
             ) from error
 
 
-def _checked(name: str, kind: Any, value: Any) -> Any:
+def _checked(name: str, kind: FieldType, value: Json) -> Json:
     """`value`, from JSON, as the annotation `kind` wants it. A `float` must be above 0."""
     if kind in (Measurements, Sample):
         fields = dataclasses.fields(kind)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from paxlite.checks.mesh import check_axes
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.hardware.mesh import MeshShape, Shape
@@ -55,15 +56,10 @@ class Entry(NamedTuple):
 
 
 class MeshSearch:
-    """For the machine's devices, of which as many lie together as its `mesh.ici` has.
+    """For the machine's devices, of which as many lie together as its `mesh.ici` has."""
 
-    `check_axes` refuses an experiment whose model does not divide over its mesh.
-    """
-
-    def __init__(
-        self, experiment: Experiment, machine: Machine, check_axes: Callable[[Experiment], None]
-    ) -> None:
-        self._experiment, self._machine, self._check_axes = experiment, machine, check_axes
+    def __init__(self, experiment: Experiment, machine: Machine) -> None:
+        self._experiment, self._machine = experiment, machine
         suitable = suitable_policies(experiment)
         self._policies: tuple[Policy, ...] = tuple(p for p in suitable if p not in _LEFT_OUT)
         self._refusal: InputError | None = None
@@ -88,12 +84,8 @@ class MeshSearch:
     def _sketched(self) -> list[list[Sketch]]:
         """Each mesh's, by the best. Of meshes that differ only in `data` and `replica`, one."""
         possible = self._possible()
-        traced_on = Shape(
-            **{
-                axis: min(2, max(getattr(mesh.total, axis) for mesh in possible))
-                for axis in ("data", "expert", "context", "model")
-            }
-        )
+        largest = Shape(*map(max, zip(*(mesh.total for mesh in possible), strict=True)))
+        traced_on = Shape(*(min(2, ways) for ways in largest))._replace(stage=1, replica=1)
         sketcher = Sketcher(self._experiment, self._machine, traced_on, self._policies)
         hopes = [(sketcher.hope(mesh), mesh) for mesh in possible]
         logger.info("Sketching %d meshes.", len(hopes))
@@ -104,8 +96,11 @@ class MeshSearch:
             if len(ranks) >= _SHOWN and ranks[_FINALISTS - 1] <= (0, hope):
                 break
             to_beat = best[family][0].rank if family in best else (math.inf, 0)
-            if (0, hope) < to_beat and (own := sketcher.every(mesh))[0].rank < to_beat:
-                best |= {family: own} if self._divides(mesh) else {}
+            if (0, hope) >= to_beat:
+                continue
+            own = sketcher.every(mesh)
+            if own[0].rank < to_beat and self._divides(mesh):
+                best[family] = own
         if not best:
             assert self._refusal
             raise self._refusal
@@ -139,12 +134,14 @@ class MeshSearch:
             f"no mesh of {given.total.size} devices divides both the model and a batch of {rows} "
             f"rows. Give a batch that is a multiple of {given.total.size}, or "
             "another NUM_DEVICES.",
-            *("BATCH_SIZE", "PERCORE_BATCH_SIZE", "NUM_DEVICES"),
+            "BATCH_SIZE",
+            "PERCORE_BATCH_SIZE",
+            "NUM_DEVICES",
         )
 
     def _divides(self, mesh: MeshShape, experiment: Experiment | None = None) -> bool:
         try:
-            self._check_axes((experiment or self._experiment).on(mesh))
+            check_axes((experiment or self._experiment).on(mesh))
         except InputError as error:
             self._refusal = error
             return False

@@ -165,8 +165,12 @@ class Plan:
         update = max(total.host_optimizer, total.reduced)
         during = total.working_weights + at_peak[:, :HOST].sum(axis=1).max()
         return Memory(
-            *(total.weights + total.working_weights, total.gradients, total.optimizer),
-            *(activations, waiting, scratch),
+            total.weights + total.working_weights,
+            total.gradients,
+            total.optimizer,
+            activations,
+            waiting,
+            scratch,
             peak=total.weights + total.gradients + total.optimizer + max(during, update),
             host=total.host_optimizer + on_host,
         )

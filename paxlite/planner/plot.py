@@ -1,6 +1,6 @@
 """Draws a plan: each stage's actions over time, with its memory under them."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from paxlite.planner.plan import Plan
 from paxlite.stages.actions import Kind
 from paxlite.stages.copies import Direction
 from paxlite.storage import pictures
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # For a stage's even chunks, and for its odd ones.
 _COLOURS = {
@@ -48,7 +51,7 @@ def draw(plan: Plan, path: str) -> None:
         )
 
 
-def _draw_actions(axes: Any, plan: Plan, stage: int) -> None:
+def _draw_actions(axes: "Axes", plan: Plan, stage: int) -> None:
     slots = [slot for slot in plan.timeline.slots if slot.stage == stage]
     chunks = plan.layout.chunks_on(stage)
     for kind, shades in _COLOURS.items():
@@ -61,7 +64,8 @@ def _draw_actions(axes: Any, plan: Plan, stage: int) -> None:
             )
     for start, end, _, action in slots:
         if end - start > plan.timeline.duration * 0.007 * len(str(action.microbatch)):
-            axes.text((start + end) / 2, 0.5, action.microbatch, ha="center", va="center", size=6)
+            middle = (start + end) / 2
+            axes.text(middle, 0.5, str(action.microbatch), ha="center", va="center", size=6)
     layers, memory = len(plan.layout.layers_on(stage)), plan.memory[stage]
     title = f"stage {stage}: {layers} layers, {plan.layout.policy_on(stage)}"
     title += f", {tables.size(memory.host)} on the host" if memory.host else ""
@@ -69,7 +73,7 @@ def _draw_actions(axes: Any, plan: Plan, stage: int) -> None:
     axes.set_axis_off()
 
 
-def _draw_copies(axes: Any, plan: Plan, stage: int) -> None:
+def _draw_copies(axes: "Axes", plan: Plan, stage: int) -> None:
     """Each direction is a thin bar under the actions."""
     for row, (direction, (label, colour)) in enumerate(_COPIES.items(), start=1):
         copies = plan.timeline.copies[stage]
@@ -77,7 +81,7 @@ def _draw_copies(axes: Any, plan: Plan, stage: int) -> None:
             axes.broken_barh(spans, (-0.3 * row, 0.22), color=colour, lw=0, label=label)
 
 
-def _draw_memory(axes: Any, plan: Plan, stage: int) -> None:
+def _draw_memory(axes: "Axes", plan: Plan, stage: int) -> None:
     memory, (starts, held) = plan.memory[stage], plan.bytes_over_time(stage)
     *parts, on_host = held
     state = np.full(len(starts), memory.weights + memory.gradients + memory.optimizer)

@@ -41,7 +41,10 @@ class Probes:
     ) -> Rehearsed:
         experiment, stages = self._experiment, len(policies)
         settings = Pipelining(
-            *(stages, microbatches, schedule, policies),
+            stages,
+            microbatches,
+            schedule,
+            policies,
             layer_split=(1,) * stages,
             gather_weights_once=experiment.pipelining.gather_weights_once,
         )

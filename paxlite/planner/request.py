@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+
+import jax
 
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
@@ -40,7 +41,7 @@ class Request:
         return None if self.topology is None else Topology.parse(self.topology)
 
     @functools.cached_property
-    def devices(self) -> list[Any]:
+    def devices(self) -> list[jax.Device]:
         """Those of the topology. There are none without one."""
         if not self._topology:
             return []
@@ -64,7 +65,8 @@ class Request:
                 f"the mesh {shape.total} takes {shape.total.size} devices, but there are {count}. "
                 "A plan gives each stage devices of its own: plan for that many, and add up the "
                 "stages that will share.",
-                *("SHARE_DEVICES", "NUM_DEVICES"),
+                "SHARE_DEVICES",
+                "NUM_DEVICES",
             )
         return Machine.of(kind, shape, self.device_memory, self.host_memory, measured)
 
@@ -102,7 +104,9 @@ class Request:
         if measured.dtype != self.experiment.model.dtype.name:
             logger.warning(
                 "%s was measured in %s, but FPROP_DTYPE is %s, so the time may be far off.",
-                *(self.measurements, measured.dtype, self.experiment.model.dtype.name),
+                self.measurements,
+                measured.dtype,
+                self.experiment.model.dtype.name,
             )
         return measured
 
@@ -111,9 +115,7 @@ class Request:
         plan = self._settled(Search(self.experiment, self._leaving(margin)))
         return self._fitting(plan, margin, _other_meshes(plan))
 
-    def searched_with_mesh(
-        self, margin: float, check_axes: Callable[[Experiment], None]
-    ) -> tuple[Plan, list[Entry]]:
+    def searched_with_mesh(self, margin: float) -> tuple[Plan, list[Entry]]:
         """The plan, and the meshes that were weighed, with its own first."""
         if isinstance(self.experiment.optimizer.offload, tuple):
             raise InputError(
@@ -122,7 +124,7 @@ class Request:
                 "OFFLOAD_OPTIMIZER",
             )
         pooled = self._on(self._all_devices())
-        search = MeshSearch(pooled.experiment, pooled._leaving(margin), check_axes)
+        search = MeshSearch(pooled.experiment, pooled._leaving(margin))
         plan, entries = search.run(lambda own: self._on(own.machine.mesh)._settled(own))
         return self._on(plan.machine.mesh)._fitting(plan, margin, ["raise NUM_DEVICES"]), entries
 
@@ -189,18 +191,17 @@ def planned(
 
 def _other_meshes(plan: Plan) -> list[str]:
     ways = ["add stages, or devices on another axis (--search_mesh chooses)"]
-    return ways + ["move devices from the expert axis to data"] * (
-        plan.machine.mesh.total.expert > 1
-    )
+    if plan.machine.mesh.total.expert > 1:
+        ways.append("move devices from the expert axis to data")
+    return ways
 
 
 def _advice(plan: Plan, left_free: float, first_ways: list[str]) -> str:
     over = lambda stage: plan.machine.excess(plan.memory[stage].peak, plan.memory[stage].host)
     stage = max(plan.stages, key=over)
-    memory, ways = (
-        plan.memory[stage],
-        ["lower --margin"] * bool(left_free > over(stage)) + first_ways,
-    )
+    memory, ways = plan.memory[stage], list(first_ways)
+    if left_free > over(stage):
+        ways.insert(0, "lower --margin")
     if memory.optimizer > over(stage) and plan.machine.accelerator.platform != "cpu":
         ways.append("set OFFLOAD_OPTIMIZER")
     if plan.experiment.pipelining.gather_weights_once:

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
@@ -22,26 +22,19 @@ from paxlite.planner.meshes import divisors
 from paxlite.planner.plan import Plan
 from paxlite.planner.probes import Probes
 from paxlite.policy import CheckpointPolicy, Policy, offloads
-from paxlite.stages import schedules
+from paxlite.stages import pipelining, schedules
 from paxlite.stages.balance import Split, with_a_layer_moved
 from paxlite.stages.layout import piece_sizes
-from paxlite.stages.pipelining import Pipelining, split_by_cost
+from paxlite.stages.pipelining import Generator, Pipelining, ScheduleName, split_by_cost
 from paxlite.stages.trainee import Contents
 
-# Whether each has a W.
-SCHEDULES: dict[Any, bool] = {
-    "1f1b": False,
-    "interleaved": False,
-    "zero_bubble": True,
-    "zbv": True,
-    "v_half": True,
-}
+SCHEDULES: tuple[ScheduleName, ...] = ("1f1b", "interleaved", "zero_bubble", "zbv", "v_half")
 _HOPELESS = 1.15  # How much slower than a plan that fits one may be with unlimited memory.
 _BUDGET = 100_000  # The simulated actions that may go on improvement. It bounds the search's time.
 
 
 class Choice(NamedTuple):
-    schedule: Any
+    schedule: ScheduleName | Generator
     microbatches: int
     split: Split
     policies: tuple[Policy, ...]
@@ -64,17 +57,13 @@ def suitable_policies(experiment: Experiment) -> list[Policy]:
     return [policy for policy in CheckpointPolicy if remat.suits(policy, names)]
 
 
-def least_microbatches(schedule: Any, stages: int) -> int:
-    return stages if schedule == "v_half" else 1
-
-
 class Search:
     def __init__(
         self,
         experiment: Experiment,
         machine: Machine,
         policies: Sequence[Policy] = (),
-        starts: Sequence[tuple[Any, int]] = (),
+        starts: Sequence[tuple[ScheduleName, int]] = (),
         budget: int = _BUDGET,
     ) -> None:
         """`starts` are pairs of a schedule and a count. With none, or no policies, it tries all."""
@@ -112,7 +101,7 @@ class Search:
         except InputError:  # The schedule cannot keep to MAX_LIVE_MICROBATCHES.
             return math.inf, math.inf
         excess = _overall(self.machine.excess(memory.peak, memory.host) for memory in plan.memory)
-        return excess, seconds, plan.bytes_to_host, sum(map(self.policies.index, choice[3]))
+        return excess, seconds, plan.bytes_to_host, sum(map(self.policies.index, choice.policies))
 
     def _plan(self, choice: Choice) -> Plan:
         self._spent += 3 * choice.microbatches * len(choice.split)
@@ -141,7 +130,7 @@ class Search:
         stages, policies = settings.num_stages, (policy,) * settings.num_stages
         balanced = functools.cache(lambda route: split_by_cost(self.trainee, route, policies))
         for schedule, count in self._starts or itertools.product(SCHEDULES, self.counts):
-            if count < least_microbatches(schedule, stages):
+            if count < pipelining.least_microbatches(schedule, stages):
                 continue
             takes_any = settings.goes_by_cost and schedule != "v_half"
             for passes in {None, settings.chunks_per_stage if takes_any else None}:
@@ -153,13 +142,13 @@ class Search:
         layout = self.plan(guide).layout
         outlook, split = _Outlook(self, guide), (0,) * len(guide.split)
         for _ in range(self.trainee.num_layers):
-            options: list[Any] = []
+            options = []
             for stage in range(layout.num_stages):
                 # A stage's own load cannot show that uneven chunks make the others wait.
                 chunk = min(reversed(layout.chunks_on(stage)), key=split.__getitem__)
                 more = (*split[:chunk], split[chunk] + 1, *split[chunk + 1 :])
-                load = outlook.load(stage, more, outlook.best_policy(stage, more))
-                options.append((*load[:2], split[chunk], -chunk, more))
+                excess, busy, _ = outlook.load(stage, more, outlook.best_policy(stage, more))
+                options.append((excess, busy, split[chunk], -chunk, more))
             split = min(options)[-1]
         return min(map(outlook.with_split, (guide.split, split)), key=self.rank)
 
@@ -187,7 +176,7 @@ class Search:
         return self._contents(range(start, start + split[chunk]))
 
     def pieces_of(self, choice: Choice, chunk: int, stage: int, contents: Contents) -> Pieces:
-        policy, has_w = choice.policies[stage], SCHEDULES[choice.schedule]
+        policy, has_w = choice.policies[stage], pipelining.has_w(choice.schedule)
         if chunk == 0:
             has_w &= schedules.splits_first_chunk(len(choice.split), len(choice.policies), policy)
         ends = chunk == 0, chunk == len(choice.split) - 1
@@ -219,8 +208,10 @@ class Search:
 
         pieces = [list(units(size)) for size in piece_sizes(layers, policy)]
         embedding, head = self._probes.ends(microbatches)
-        pieces[0] += [embedding] * is_first
-        pieces[-1] += [head] * is_last
+        if is_first:
+            pieces[0].append(embedding)
+        if is_last:
+            pieces[-1].append(head)
         return list(map(Footprint.total, pieces))
 
 
@@ -268,11 +259,8 @@ class _Outlook:
         return excess, self._busy(stage, own, policy), memory.host
 
     def _busy_seconds(self, stage: int, own: tuple[Contents, ...], policy: Policy) -> float:
-        machine, timing, chunks = (
-            self._search.machine,
-            self._plan.timing,
-            self._chunks(stage, own, policy),
-        )
+        machine, timing = self._search.machine, self._plan.timing
+        chunks = self._chunks(stage, own, policy)
         seconds = [timing.layers(contents, policy) for contents in own]
         if self._chunks_on[stage][-1] == len(self._guide.split) - 1:
             seconds[-1] = timing.with_head(seconds[-1])

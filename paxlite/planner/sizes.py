@@ -19,8 +19,10 @@ from jax.sharding import PartitionSpec
 from paxlite import jaxprs
 from paxlite.hardware import sharding
 from paxlite.hardware.sharding import FSDP_AXES, STREAM_AXES
+from paxlite.jaxprs import Atom, Aval, MaybeClosed
 from paxlite.layers.experts.mosaic_gpu import MosaicGpuExperts
 from paxlite.layers.experts.ragged import RaggedKernel
+from paxlite.trees import Shapes
 
 ROWS, LAYERS = "rows", "layers"
 STREAM = "stream"  # The `model` axis, where it splits the length and not a width.
@@ -28,6 +30,7 @@ STREAM = "stream"  # The `model` axis, where it splits the length and not a widt
 Axes = frozenset[str]
 # Bytes that are fixed, that grow with the rows, with the layers, and with both.
 Bytes = np.ndarray
+Amount = Any  # `Bytes` as a program is traced, and a number once they are `scaled`.
 
 # Each of these writes its results to memory. XLA fuses the others into what uses them.
 _KERNELS = {"pallas_call", "ffi_call"}
@@ -58,7 +61,7 @@ def axes_of(spec: PartitionSpec) -> Axes:
     return axes - {"model"} | {STREAM} if STREAM_AXES in tuple(spec) else axes
 
 
-def bytes_of(shape: Any, axes: Axes, mesh: Mapping[str, int]) -> Bytes:
+def bytes_of(shape: Shapes, axes: Axes, mesh: Mapping[str, int]) -> Bytes:
     ways = math.prod(mesh.get(axis, 1) for axis in {"model" if a == STREAM else a for a in axes})
     count = shape.size * shape.dtype.itemsize / ways
     return np.roll(fixed(count), (ROWS in axes) + 2 * (LAYERS in axes))
@@ -67,13 +70,13 @@ def bytes_of(shape: Any, axes: Axes, mesh: Mapping[str, int]) -> Bytes:
 class Traffic(NamedTuple):
     """The bytes that a program moves, with each array at its largest on one device."""
 
-    over_data: Any = 0  # Weights that FSDP gathers, and their gradients.
-    over_batch: Any = 0  # The same, over `expert` as well.
-    over_model: Any = 0  # Activations that are gathered or scattered. A whole sum does both.
-    heads: Any = 0  # From all to all over `context`.
-    tokens: Any = 0  # Gathered or scattered over `expert`.
-    slots: Any = 0  # From all to all over `expert`.
-    rows: Any = 0  # The experts', through the device's own memory, whether in use or not.
+    over_data: Amount = 0  # Weights that FSDP gathers, and their gradients.
+    over_batch: Amount = 0  # The same, over `expert` as well.
+    over_model: Amount = 0  # Activations that are gathered or scattered. A whole sum does both.
+    heads: Amount = 0  # From all to all over `context`.
+    tokens: Amount = 0  # Gathered or scattered over `expert`.
+    slots: Amount = 0  # From all to all over `expert`.
+    rows: Amount = 0  # The experts', through the device's own memory, whether in use or not.
 
 
 NO_TRAFFIC = Traffic(*(fixed(0) for _ in Traffic._fields))
@@ -95,7 +98,7 @@ class _Value(NamedTuple):
 class Walk:
     """Goes through a program once, with its loops' bodies inlined."""
 
-    def __init__(self, closed: Any, given: Sequence[Axes], mesh: Mapping[str, int]) -> None:
+    def __init__(self, closed: MaybeClosed, given: Sequence[Axes], mesh: Mapping[str, int]) -> None:
         self._mesh, self._now, self._runs = {**mesh, STREAM: mesh["model"]}, 0, fixed(1)
         self._has_stream = any(STREAM in axes for axes in given)
         self._buffers, self._copied, self._gathers = set[_Buffer](), set[_Buffer](), list[_Value]()
@@ -117,7 +120,7 @@ class Walk:
             changes[buffer.last_read + 1] -= buffer.size
         return np.unique(changes.cumsum(axis=0).round(), axis=0)
 
-    def _jaxpr(self, jaxpr: Any, args: Sequence[_Value]) -> list[_Value]:
+    def _jaxpr(self, jaxpr: MaybeClosed, args: Sequence[_Value]) -> list[_Value]:
         jaxpr = jaxprs.opened(jaxpr)[0]
         values = dict(zip(jaxpr.invars, args, strict=True))
         read = lambda atom: values.get(atom, _Value()) if isinstance(atom, Var) else _Value()
@@ -178,7 +181,7 @@ class Walk:
     def _grouped_product(self, eqn: JaxprEqn, args: list[_Value], axes: Axes) -> _Value:
         """Its shapes have every row that the experts could be given."""
         self._read_whole(args)
-        result: Any = eqn.outvars[0]
+        result: Atom = eqn.outvars[0]
         gives, kernel = eqn.params["gives"], eqn.params["kernel"]
         for var in jaxprs.rows_of(eqn):
             self._send("rows", var, axes)
@@ -197,7 +200,7 @@ class Walk:
             return self._gather(result, axes - {ROWS}, over)
         return self._write(result, axes - {ROWS})
 
-    def _mask(self, var: Any, rows: _Value) -> None:
+    def _mask(self, var: Atom, rows: _Value) -> None:
         """A copy with its unused rows zeroed. XLA makes it once, together with the original."""
         sources = frozenset(self._sources(rows))
         if not sources or sources not in self._masked:
@@ -246,7 +249,7 @@ class Walk:
                 self._gather(var, own - over - {LAYERS}, over)
         return axes
 
-    def _gather(self, var: Any, axes: Axes, over: Axes) -> _Value:
+    def _gather(self, var: Atom, axes: Axes, over: Axes) -> _Value:
         """A weight as FSDP gathers it `over` some axes, or a gradient before it is scattered."""
         value = self._write(var, axes)
         self._copied.update(value.buffers)
@@ -254,7 +257,7 @@ class Walk:
         self._send("over_batch" if "expert" in over else "over_data", var, axes)
         return value
 
-    def _send(self, field: str, var: Any, axes: Axes, times: int = 1) -> None:
+    def _send(self, field: str, var: Atom, axes: Axes, times: int = 1) -> None:
         size = times * self._bytes(var, axes)
         every_run = self._runs[0] * size + self._runs[2] * np.roll(size, 2)
         self.traffic = self.traffic._replace(**{field: getattr(self.traffic, field) + every_run})
@@ -308,27 +311,27 @@ class Walk:
                 self._buffers.add(value.place)
         self._read(values)
 
-    def _place(self, var: Any, axes: Axes) -> _Buffer:
+    def _place(self, var: Atom, axes: Axes) -> _Buffer:
         return _Buffer(self._bytes(var, axes), self._now, self._now)
 
-    def _write(self, var: Any, axes: Axes, since: int | None = None) -> _Value:
+    def _write(self, var: Atom, axes: Axes, since: int | None = None) -> _Value:
         buffer = _Buffer(self._bytes(var, axes), self._now if since is None else since, self._now)
         if is_on_host(var.aval):
             return _Value(axes)
         self._buffers.add(buffer)
         return _Value(axes, frozenset([buffer]))
 
-    def _bytes(self, var: Any, axes: Axes) -> Bytes:
+    def _bytes(self, var: Atom, axes: Axes) -> Bytes:
         return bytes_of(var.aval, axes, self._mesh)
 
 
-def _size(var: Any) -> int:
+def _size(var: Atom) -> int:
     return var.aval.size
 
 
-def _ndim(var: Any) -> int:
+def _ndim(var: Atom) -> int:
     return var.aval.ndim
 
 
-def is_on_host(aval: Any) -> bool:
+def is_on_host(aval: Aval) -> bool:
     return aval.memory_space is jax.memory.Space.Host

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,13 +19,13 @@ from paxlite.planner.footprints import Footprint
 from paxlite.planner.machine import Machine
 from paxlite.planner.meshes import divisors
 from paxlite.planner.probes import Probes
-from paxlite.planner.search import SCHEDULES, least_microbatches
 from paxlite.planner.sizes import Traffic
 from paxlite.planner.timing import Losses, Timing
 from paxlite.policy import CheckpointPolicy, Policy
+from paxlite.stages import pipelining
 from paxlite.stages.balance import balanced_split
 from paxlite.stages.layout import piece_sizes
-from paxlite.stages.pipelining import Pipelining
+from paxlite.stages.pipelining import Pipelining, ScheduleName
 
 
 class _Formula(NamedTuple):
@@ -38,7 +38,7 @@ class _Formula(NamedTuple):
 # In a step. Longer ones would take most of the search's time to order and to simulate, and with so
 # many microbatches, more of them or a better order than 1F1B's gains little.
 _MOST_FORWARDS, _MOST_UNDER_1F1B = 5000, 25_000
-_FORMULAS: dict[Any, _Formula] = {
+_FORMULAS: dict[ScheduleName, _Formula] = {
     "1f1b": _Formula(1, 1),
     "interleaved": _Formula(1 / 2, 1),
     "zero_bubble": _Formula(1 / 3, 1),
@@ -49,7 +49,7 @@ _FORMULAS: dict[Any, _Formula] = {
 
 class Sketch(NamedTuple):
     mesh: MeshShape
-    schedule: Any
+    schedule: ScheduleName
     microbatches: int
     policy: Policy
     excess: float  # Bytes too many, on a device of the fullest stage and on its host.
@@ -120,9 +120,8 @@ class Sketcher:
         work = timing.actions(whole_model.times(share), tokens, own, calls=len(pieces))
         copying = (own.host_activations + own.host_waiting) / machine.host_speed
         turn, update = max(sum(work), copying), timing.update(own)
-        hops = (
-            2 * (stages - 1) * machine.hop_seconds(tokens * model.model_dims * model.dtype.itemsize)
-        )
+        x_bytes = tokens * model.model_dims * model.dtype.itemsize
+        hops = 2 * (stages - 1) * machine.hop_seconds(x_bytes)
         # No order is shorter than one microbatch's way there and back, with the others after it.
         least_idle = (stages - 1) * (turn - work.weights * has_w)
 
@@ -133,7 +132,8 @@ class Sketcher:
         arithmetic, needed = (sum(w) * tokens * count / stages for w in (whole_model, saving_all))
         exchanges = sum(map(machine.waiting_seconds, own.traffic)) * evenly
         for schedule, formula in _FORMULAS.items():
-            if SCHEDULES[schedule] != has_w or not _is_tried(Pipelining(stages, count, schedule)):
+            settings = Pipelining(stages, count, schedule)
+            if pipelining.has_w(schedule) != has_w or not _is_tried(settings):
                 continue
             idle = (stages - 1) * turn * formula.bubble
             idle = max(idle, least_idle - (count - 1) * turn * (1 - formula.bubble))
@@ -144,7 +144,8 @@ class Sketcher:
             yield Sketch(machine.mesh, schedule, count, policy, excess, actions + update, losses)
 
     def _excess(self, machine: Machine, own: Footprint, held: float, in_transit: float) -> float:
-        ends = self._probes.ends(1)[machine.mesh.total.stage > 1 :]  # Else the last stage's alone.
+        embedding, head = self._probes.ends(1)
+        ends = [head] if machine.mesh.total.stage > 1 else [embedding, head]
         split_further = self._weight_ways(self._traced_on) / self._weight_ways(machine.mesh.total)
         state = _state(own) + sum(map(_state, ends)) * split_further
         on_host = own.optimizer * self._experiment.optimizer.is_offloaded(0)
@@ -207,7 +208,8 @@ class Sketcher:
 def _is_tried(settings: Pipelining) -> bool:
     stages, count = settings.num_stages, settings.num_microbatches
     most = _MOST_UNDER_1F1B if settings.schedule == "1f1b" else _MOST_FORWARDS
-    return least_microbatches(settings.schedule, stages) <= count <= most / len(settings.route)
+    least = pipelining.least_microbatches(settings.schedule, stages)
+    return least <= count <= most / len(settings.route)
 
 
 def _state(own: Footprint) -> float:

@@ -1,7 +1,6 @@
 """A plan as text, as JSON, and a search's choice as a gin file."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from paxlite import terminal
 from paxlite.hardware import accelerators
@@ -10,6 +9,7 @@ from paxlite.planner.mesh_search import Entry
 from paxlite.planner.plan import Plan
 from paxlite.run import display
 from paxlite.stages.trainee import Trainee
+from paxlite.storage.json_values import JsonObject
 
 SEARCHED = (
     "PIPELINE_SCHEDULE",
@@ -95,7 +95,7 @@ def too_much_offload(plan: Plan, stage: int, room: float) -> str:
     )
 
 
-def as_json(plan: Plan) -> dict[str, Any]:
+def as_json(plan: Plan) -> JsonObject:
     stages = [
         {
             "layers": len(plan.layout.layers_on(stage)),

@@ -14,7 +14,7 @@ from paxlite.planner.machine import Machine
 from paxlite.planner.measurements import Sample
 from paxlite.policy import Policy
 from paxlite.stages.actions import Work
-from paxlite.stages.costs import Costs
+from paxlite.stages.costs import Costs, Flops
 from paxlite.stages.layout import Layout
 from paxlite.stages.trainee import Contents, Trainee
 
@@ -56,14 +56,6 @@ class Losses(NamedTuple):
         """`actions` is the time from the first to the last, for `busy` of which a stage works."""
         waits = busy - arithmetic - exchanges
         return cls(arithmetic - needed, exchanges, waits, actions - busy, update)
-
-
-class _Flops(NamedTuple):
-    """By the speed that they run at."""
-
-    products: float
-    attention: float = 0
-    grouped: float = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,13 +126,11 @@ class Timing:
         return functools.cache(self._layer)
 
     def _layer(self, costs: Costs, policy: Policy) -> Work:
-        passes = costs.passes(policy), (*costs.attention(policy), 0), costs.grouped(policy)
         dtypes = costs.block.product_dtypes
         is_faster = dtypes and dtypes <= set(self.machine.accelerator.eight_bits)
         gain = _EIGHT_BITS if is_faster and not self.machine.measured else 1
         forward, backward, weights = (
-            _Flops((every - attention - grouped) / gain, attention, grouped)
-            for every, attention, grouped in zip(*passes, strict=True)
+            flops._replace(products=flops.products / gain) for flops in costs.by_speed(policy)
         )
         measured, values = self.machine.measured, costs.values
         first, second = (measured.forward, measured.backward) if measured else (None, None)
@@ -153,27 +143,27 @@ class Timing:
     @functools.cached_property
     def head(self) -> float:
         like = self.machine.measured.head if self.machine.measured else None
-        return self._seconds(_Flops(self.trainee.head_flops), self.model.vocab_size, like)
+        return self._seconds(Flops(self.trainee.head_flops), self.model.vocab_size, like)
 
     def embedding(self, tokens: float) -> float:
         """For a whole microbatch, since its gradient is added to the whole table's."""
         if not ((measured := self.machine.measured) and self.trainee.embedding.trained):
             return 0
         values = (tokens + self.model.vocab_size) * self.model.model_dims
-        return self._seconds(_Flops(0), values, like=measured.embedding)
+        return self._seconds(Flops(0), values, like=measured.embedding)
 
-    def _seconds(self, flops: _Flops, values: float, like: Sample | None) -> float:
+    def _seconds(self, flops: Flops, values: float, like: Sample | None) -> float:
         """What a measured sample took beyond its products is put down to its other arithmetic."""
         seconds = self._in_products(flops, self.kernel, self.experts_kernel)
         if not (like and (measured := self.machine.measured)):
             return seconds
-        its_flops = _Flops(like.product_flops, like.attention_flops, like.grouped_flops)
+        its_flops = Flops(like.product_flops, like.attention_flops, like.grouped_flops)
         explained = self._in_products(its_flops, measured.attention_kernel, measured.experts_kernel)
         if explained > like.seconds:
             return seconds * like.seconds / explained
         return seconds + (like.seconds - explained) * values / like.values
 
-    def _in_products(self, flops: _Flops, kernel: str | None, experts_kernel: str | None) -> float:
+    def _in_products(self, flops: Flops, kernel: str | None, experts_kernel: str | None) -> float:
         return (
             flops.products / self._product_speed
             + flops.attention / self._attention_speed(kernel)

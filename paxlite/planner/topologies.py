@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 import os
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
@@ -61,7 +61,7 @@ class Topology:
     def compiler(self) -> str:
         return f"the {'GPU' if self.gpus else 'TPU'} compiler"
 
-    def devices(self, count: int) -> list[Any]:
+    def devices(self, count: int) -> list[jax.Device]:
         """Those of `count` hosts or slices."""
         return self._gpu_devices(count) if self.gpus else self._tpu_devices(count)
 
@@ -75,7 +75,7 @@ class Topology:
             options["xla_gpu_experimental_disable_binary_libraries"] = True
         return options
 
-    def _gpu_devices(self, hosts: int) -> list[Any]:
+    def _gpu_devices(self, hosts: int) -> list[jax.Device]:
         if not any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)):
             raise self._not_installed("cuda")
         described = _description(_GPUS[self.name.partition(":")[0]])
@@ -84,14 +84,14 @@ class Topology:
             "", "cuda", target_config=described, topology=shape
         ).devices
 
-    def _tpu_devices(self, slices: int) -> list[Any]:
+    def _tpu_devices(self, slices: int) -> list[jax.Device]:
         if not importlib.util.find_spec("libtpu"):
             raise self._not_installed("tpu")
         # Without the first, the library would ask a cloud's metadata server about this machine.
         os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost")
         os.environ.update(TPU_ACCELERATOR_TYPE="v5litepod-8", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
         os.environ.setdefault("TPU_LOG_DIR", "disabled")
-        options: dict[str, Any] = {"num_slices": slices}
+        options: dict[str, object] = {"num_slices": slices}
         if self.name.endswith(":1x1"):  # Smaller than a host.
             options["chips_per_host_bounds"] = (1, 1, 1)
         if self.name.startswith(("v4", "v5p")):  # As on a real one, two cores are one device.

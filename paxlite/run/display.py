@@ -3,12 +3,12 @@
 import collections
 import datetime
 import statistics
-from typing import Any
 
 import numpy as np
 
 from paxlite import terminal
 from paxlite.layers.traced import size_of
+from paxlite.run.metrics import Row
 from paxlite.stages.executor import Executor
 from paxlite.stages.layout import Layout
 from paxlite.stages.trainee import EMBEDDING, HEAD
@@ -55,7 +55,7 @@ class Steps(terminal.Progress):
         self._first = steps_taken + 1
         self._recent_seconds = collections.deque[float](maxlen=50)
 
-    def add(self, row: dict[str, Any]) -> None:
+    def add(self, row: Row) -> None:
         step = row["step"]
         line = f"step {step}/{self.total}  loss {row['loss']:.3f}"
         if step == self._first:  # It warms things up, so it says little about the rest.

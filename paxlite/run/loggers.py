@@ -146,5 +146,6 @@ class _Courier(threading.Thread):
         if self._warning.acquire(blocking=False):
             logger.warning(
                 "The logger %s %s. Training is not affected, and metrics.jsonl has every row.",
-                *(self.name, trouble),
+                self.name,
+                trouble,
             )

@@ -9,17 +9,17 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from paxlite.errors import StorageError
 from paxlite.run.clock import Clock
 from paxlite.run.events import Events
 from paxlite.run.run_folder import RunFolder
 from paxlite.storage import paths
+from paxlite.storage.json_values import JsonObject
 
 logger = logging.getLogger(__name__)
 
-Row = dict[str, Any]
+Row = JsonObject
 
 FILE_NAME = "metrics.jsonl"
 _SECONDS_BETWEEN_READINGS = 2
@@ -124,7 +124,7 @@ class Metrics:
             logger.info("Steps after %d run again. Their old metrics are in %s.", steps_taken, copy)
         return b"".join(kept)
 
-    def _writing(self) -> Any:
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
         advice = "Checkpoints are whole. Make room, then run the same command again."
         return paths.storage_errors(f"write metrics to {self._folder.path}", advice)
 

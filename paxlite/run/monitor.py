@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import jax
 
@@ -20,6 +19,8 @@ logger = logging.getLogger(__name__)
 # A router has collapsed if its `Fullest.collapse` is this high for this many steps in a row.
 _COLLAPSED, _COLLAPSED_STEPS = 0.9, 10
 
+_Reading = tuple[dict[str, float], float]  # A step's summary on the host, and when it was there.
+
 
 class Monitor:
     def __init__(
@@ -28,7 +29,7 @@ class Monitor:
         """`ideal_seconds` is a step's time at the devices' peak. `report` gets each step's row."""
         self.training, self.ideal_seconds, self.report = training, ideal_seconds, report
         self._reader = ThreadPoolExecutor(1)  # It notes when a step ends, while the next is sent.
-        self._pending: collections.deque[tuple[int, float, Future[Any]]] = collections.deque()
+        self._pending: collections.deque[tuple[int, float, Future[_Reading]]] = collections.deque()
         self.total_tokens = 0  # Of the steps reported so far. A resumed run sets it.
         self._last_end = 0.0
         self._skipped_in_a_row = self._collapsed_in_a_row = 0
@@ -69,7 +70,10 @@ class Monitor:
             losses = "".join(f", {name} is {added[name]:g}" for name in filter(is_loss, added))
             logger.warning(
                 "Step %d is skipped: its loss is %g%s and its gradient norm is %g.",
-                *(step, summary["loss"], losses, summary["grad_norm"]),
+                step,
+                summary["loss"],
+                losses,
+                summary["grad_norm"],
             )
         if self._skipped_in_a_row >= self.training.max_skipped_steps:
             raise RunError(
@@ -86,10 +90,13 @@ class Monitor:
                 "A router has collapsed: in steps %d to %d, nearly every token chose one expert, "
                 "and %s is %.3g. If it stays so, raise BALANCE_LOSS or ROUTER_BIAS_RATE, or lower "
                 "LEARNING_RATE.",
-                *(step - _COLLAPSED_STEPS + 1, step, MAX_LOAD, summary[MAX_LOAD]),
+                step - _COLLAPSED_STEPS + 1,
+                step,
+                MAX_LOAD,
+                summary[MAX_LOAD],
             )
 
 
-def _read(summary: Summary) -> tuple[dict[str, float], float]:
+def _read(summary: Summary) -> _Reading:
     values = jax.device_get({name: value.addressable_data(0) for name, value in summary.items()})
     return {name: value.item() for name, value in values.items()}, time.monotonic()

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
 import psutil
 
@@ -54,8 +54,11 @@ class StopRequests:
 
     def poll(self) -> bool:
         """Whether to stop now. Every process must ask at the same point."""
-        is_late = self._deadline and time.monotonic() > self._deadline
-        reason = self._signal.name if self._signal else TIME_LIMIT if is_late else None
+        reason = None
+        if self._signal:
+            reason = self._signal.name
+        elif self._deadline and time.monotonic() > self._deadline:
+            reason = TIME_LIMIT
         own = (reason, self._own_failure) if reason or self._own_failure else None
         requests = cluster.gather(own)
         reasons = [reason for reason, _ in requests.values() if reason]
@@ -71,7 +74,7 @@ class StopRequests:
             raise self.failure
         return 0 if self.reason in (None, TIME_LIMIT) else 128 + signal.Signals[str(self.reason)]
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self._signal == signal.SIGINT:
             if self._owns_process:
                 os._exit(128 + number)

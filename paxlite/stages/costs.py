@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -16,6 +16,19 @@ from paxlite.layers.contract import is_loss, sown_arrays
 from paxlite.layers.traced import TracedBlock
 from paxlite.policy import Policy
 from paxlite.stages.actions import Work
+from paxlite.trees import Tree, Weights
+
+
+class Flops(NamedTuple):
+    """By the speed that they run at."""
+
+    products: float  # With weights, but for the experts'.
+    attention: float = 0  # Between activations, row by row and head by head.
+    grouped: float = 0  # The experts'.
+
+    @classmethod
+    def of(cls, in_all: float, attention: float, grouped: float) -> "Flops":
+        return cls(in_all - attention - grouped, attention, grouped)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,15 +78,15 @@ class Costs:
         weights = min(self.weight_flops, backward)
         return Work(max(1, forward), backward - weights, weights)
 
-    def attention(self, policy: Policy) -> tuple[float, float]:
-        """The part of F's and of B's that is between activations, row by row and head by head."""
-        return _traced(self, policy).batched if self.block.attention else (0, 0)
-
-    def grouped(self, policy: Policy) -> Work:
-        """The part of `passes` that is in the experts' grouped products."""
-        forward, backward = _traced(self, policy).grouped
+    def by_speed(self, policy: Policy) -> tuple[Flops, Flops, Flops]:
+        """The same three, each in its parts."""
+        traced = _traced(self, policy)
+        attention = Work(*traced.batched, 0) if self.block.attention else Work(0, 0, 0)
+        forward, backward = traced.grouped
         weights = min(self._flops_in(self.trained & self.block.stacked.keys()), backward)
-        return Work(forward, backward - weights, weights)
+        grouped = Work(forward, backward - weights, weights)
+        F, B, W = map(Flops.of, self.passes(policy), attention, grouped)
+        return F, B, W
 
     def _flops_in(self, names: Container[str]) -> float:
         """Of one product with each of these weights that is a matrix."""
@@ -93,10 +106,10 @@ class _Products(NamedTuple):
 def _traced(costs: Costs, policy: Policy) -> _Products:
     block = costs.block
 
-    def both_passes(weights: stack.Weights) -> Any:
+    def both_passes(weights: Weights) -> Tree:
         x, call = block.blank(jax.random.key(0))
 
-        def layer(trained: stack.Weights, x: jax.Array) -> Any:
+        def layer(trained: Weights, x: jax.Array) -> Tree:
             own = trees.replaced(weights, trees.by_name(trained))
             y, sown = stack.run(Repeat(block.module, 1, policy, scan=False), [own], x, call)
             return y, [array for name, array in sown_arrays(sown) if is_loss(name)]

@@ -5,7 +5,6 @@ wait on one another, so every process of a run can go through the same loop.
 """
 
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,6 @@ from paxlite.data.batch import Batch
 from paxlite.hardware.compiler_options import Options
 from paxlite.layers.contract import Sums
 from paxlite.layers.embedding import TABLE
-from paxlite.layers.stack import Weights
 from paxlite.stages import engines, loads, references, units
 from paxlite.stages.actions import Action, Kind
 from paxlite.stages.copies import Copy, Direction
@@ -24,6 +22,7 @@ from paxlite.stages.pipelining import Pipelining
 from paxlite.stages.programs import (
     MICROBATCHES,
     SUMS,
+    Carried,
     HeadPrograms,
     Inputs,
     Kept,
@@ -32,12 +31,13 @@ from paxlite.stages.programs import (
     activations,
     sown_weight,
 )
-from paxlite.stages.runtime import Program, Role, Runtime
+from paxlite.stages.runtime import Program, Runtime, Site
 from paxlite.stages.trainee import EMBEDDING, HEAD, Trainee
 from paxlite.stages.units import Unit
+from paxlite.trees import Weights
 
 ByBank = dict[str, Weights]  # Stored weights, or their gradients.
-ByUnit = dict[str, Any]
+ByUnit = dict[str, Weights]
 
 
 class Executor:
@@ -51,7 +51,7 @@ class Executor:
         compiler_options: Options | None = None,
     ) -> None:
         self.trainee, self.model = trainee, trainee.model
-        self.compiler_options = options = compiler_options or {}
+        self.compiler_options = compiler_options or {}
         self.layout = settings.layout(trainee)
         engine = engines.engine(self.layout, trainee, settings, grid)
         self.meshes, self.microbatches, self.stage_of, bodies, order = engine
@@ -62,7 +62,7 @@ class Executor:
         head = units.head(trainee, settings, last, self.meshes[last])
         self._by_form: dict[Hashable, LayerPrograms] = {}
         self.chunks = [[self._programs_of(unit) for unit in body] for body in bodies]
-        self.head = HeadPrograms(self.model, head, options)
+        self.head = HeadPrograms(self.model, head, self.site(HEAD, last))
         everything: list[Programs] = [*(p for chunk in self.chunks for p in chunk), self.head]
         self.programs = {programs.unit.name: programs for programs in everything}
         self.units = [programs.unit for programs in everything]
@@ -75,9 +75,8 @@ class Executor:
         self.split = {action.chunk for action in self.order if action.kind is Kind.WEIGHTS}
 
         where = embedding.banks[0].stored[TABLE].sharding
-        table = EMBEDDING, first, embedding.mesh, options, where
-        self.lend_table = Program(self._lend_table, *table, role=Role.OTHER)
-        self.add_borrowed = Program(jnp.add, *table, role=Role.OTHER, donate=0)
+        self.lend_table = Program(self._lend_table, self.site(EMBEDDING, first), where)
+        self.add_borrowed = Program(jnp.add, self.site(EMBEDDING, first), where, donate=0)
         sowing = {p.unit.stage for chunk in self.chunks for p in chunk if p.losses}
         self.sown_weights = {stage: self._sown_weight(stage) for stage in sowing}
         if isinstance(self.meshes[0], Mesh):  # On abstract devices, it can only be rehearsed.
@@ -86,22 +85,29 @@ class Executor:
     def _programs_of(self, unit: Unit) -> LayerPrograms:
         form = unit.form or unit
         if form not in self._by_form:
-            self._by_form[form] = LayerPrograms(self.model, unit, self.compiler_options)
+            self._by_form[form] = LayerPrograms(self.model, unit, self.site(unit.name, unit.stage))
         return self._by_form[form].shared_with(unit)
 
     def _sown_weight(self, stage: int) -> Program:
-        mesh, options = self.meshes[stage], self.compiler_options
-        where = f"stage {stage}", stage, mesh, options, NamedSharding(mesh, PartitionSpec())
-        return Program(sown_weight, *where, role=Role.OTHER)
+        everywhere = NamedSharding(self.meshes[stage], PartitionSpec())
+        return Program(sown_weight, self.site(f"stage {stage}", stage), everywhere)
+
+    def site(self, owner: str, stage: int) -> Site:
+        return Site(owner, stage, self.meshes[stage], self.compiler_options)
 
     def use(self, runtime: Runtime) -> None:
         """Keeps the actions that run on `runtime`'s stages, or that send to another stage.
 
         JAX numbers the transfers between hosts, so every process must be told of each.
         """
-        self.runtime, stage_of = runtime, self.stage_of
-        sends = lambda a: (to := self.receiver(a)) and stage_of[to.chunk] != stage_of[a.chunk]
-        self.own_order = [a for a in self.order if runtime.is_local(stage_of[a.chunk]) or sends(a)]
+
+        def takes_part_in(action: Action | Copy) -> bool:
+            stage, receiver = self.stage_of[action.chunk], self.receiver(action)
+            sends = receiver is not None and self.stage_of[receiver.chunk] != stage
+            return sends or runtime.is_local(stage)
+
+        self.runtime = runtime
+        self.own_order = list(filter(takes_part_in, self.order))
 
     def receiver(self, action: Action | Copy) -> Action | None:
         """The action that starts from the x, or the gradient of x, that `action` makes."""
@@ -170,7 +176,7 @@ class Executor:
             sums = self.runtime.call(head.evaluate, *given, sums)
         return sums
 
-    def last_layer(self, working: ByUnit, inputs: list[Inputs], microbatch: np.int32) -> Any:
+    def last_layer(self, working: ByUnit, inputs: list[Inputs], microbatch: np.int32) -> Carried:
         """What the head is given for one microbatch, without dropout."""
         x = None
         for stage, chunk in zip(self.stage_of, self.chunks, strict=True):
@@ -197,7 +203,9 @@ class Step:
             for name, p in executor.programs.items()
         }
         self.sums = {unit.name: executor.no_sums(unit) for unit in executor.units}
-        self.inbox: dict[Action, Any] = {}  # The x, or its gradient, that an action starts from.
+        self.inbox: dict[
+            Action, Carried
+        ] = {}  # The x, or its gradient, that an action starts from.
         # What F leaves for B, and what B leaves for W, by unit and microbatch.
         self.residuals: dict[tuple[str, int], Kept] = {}
         self.put_off: dict[tuple[str, int], Kept] = {}
@@ -227,7 +235,8 @@ class Step:
                 x = self._made_elsewhere(stage)
             elif kind is Kind.FORWARD:
                 x = self._forward(chunk, microbatch, x)
-                x = self._head(microbatch, x) if chunk == len(self.executor.chunks) - 1 else x
+                if chunk == len(self.executor.chunks) - 1:
+                    x = self._head(microbatch, x)
             elif kind is Kind.BACKWARD:
                 x = self._backward(chunk, microbatch, x)
             else:
@@ -256,7 +265,7 @@ class Step:
         shape = (*self.inputs[stage].batch.tokens.shape[1:], model.model_dims)
         return self.runtime.elsewhere(jax.ShapeDtypeStruct(shape, model.dtype, sharding=where))
 
-    def _forward(self, chunk: int, microbatch: int, x: Any) -> jax.Array:
+    def _forward(self, chunk: int, microbatch: int, x: Carried) -> jax.Array:
         for programs in self.executor.chunks[chunk]:
             name, inputs = programs.unit.name, self.inputs[programs.unit.stage]
             given = self.working[name], x, inputs, programs.place(microbatch), self.sums[name]
@@ -273,7 +282,7 @@ class Step:
         )
         return dx
 
-    def _backward(self, chunk: int, microbatch: int, dx: Any) -> Any:
+    def _backward(self, chunk: int, microbatch: int, dx: Carried) -> Carried:
         for programs in (p for p in reversed(self.executor.chunks[chunk]) if p.unit.has_backward):
             name = programs.unit.name
             saved = self.residuals.pop((name, microbatch)), dx
@@ -289,7 +298,7 @@ class Step:
             self.accumulators[name] = total
         return dx
 
-    def _backward_weights(self, chunk: int, microbatch: int) -> Any:
+    def _backward_weights(self, chunk: int, microbatch: int) -> Carried:
         done = None
         for programs in (p for p in self.executor.chunks[chunk] if p.has_w):
             name = programs.unit.name

@@ -14,8 +14,8 @@ from paxlite import trees
 from paxlite.layers.contract import Sums
 from paxlite.layers.experts.router import bias_name
 from paxlite.layers.sown import LOADS, Sown
-from paxlite.layers.stack import Weights
 from paxlite.stages.units import Bank, Unit
+from paxlite.trees import Weights
 
 Counts = Mapping[str, jax.Array]  # A bank's, by the router's name.
 

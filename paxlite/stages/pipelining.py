@@ -26,6 +26,16 @@ _BY_COST: dict[object, Callable[[Layout, int, Sequence[Work], int], Schedule]] =
     "zbv": schedules.zero_bubble,
 }
 _IN_A_V = ("zbv", "v_half")
+_WITH_W = ("zero_bubble", *_IN_A_V)
+
+
+def has_w(schedule: ScheduleName | Generator) -> bool:
+    """Whether it is one of ours that puts the weights' gradients off."""
+    return schedule in _WITH_W
+
+
+def least_microbatches(schedule: ScheduleName | Generator, stages: int) -> int:
+    return stages if schedule == "v_half" else 1
 
 
 class Model(Protocol):
@@ -148,14 +158,18 @@ class Pipelining:
             raise InputError(
                 f"PIPELINE_SCHEDULE 'v_half' has 2 chunks on each stage, but CHUNKS_PER_STAGE or "
                 f"LAYER_SPLIT gives {passes}. Set them to None, or use 'zbv', which takes any.",
-                *("PIPELINE_SCHEDULE", "CHUNKS_PER_STAGE", "LAYER_SPLIT"),
+                "PIPELINE_SCHEDULE",
+                "CHUNKS_PER_STAGE",
+                "LAYER_SPLIT",
             )
-        if self.num_microbatches < self.num_stages:
+        if self.num_microbatches < least_microbatches(self.schedule, self.num_stages):
             raise InputError(
                 f"NUM_MICROBATCHES is {self.num_microbatches}, which is too few for "
                 f"PIPELINE_SCHEDULE 'v_half' to fill {self.num_stages} stages. Give at least "
                 f"{self.num_stages}, or use 'zbv', which takes any count.",
-                *("NUM_MICROBATCHES", "PIPELINE_SCHEDULE", "NUM_STAGES"),
+                "NUM_MICROBATCHES",
+                "PIPELINE_SCHEDULE",
+                "NUM_STAGES",
             )
 
     def _check_split(self, split: tuple[int, ...], num_layers: int) -> None:
@@ -165,7 +179,10 @@ class Pipelining:
                 f"LAYER_SPLIT {list(split)} has {len(split)} chunks, but NUM_STAGES is "
                 f"{self.num_stages} with {passes} on each. Give {self.num_stages * passes} layer "
                 "counts, or None to balance them.",
-                *("LAYER_SPLIT", "NUM_STAGES", "CHUNKS_PER_STAGE", "PIPELINE_SCHEDULE"),
+                "LAYER_SPLIT",
+                "NUM_STAGES",
+                "CHUNKS_PER_STAGE",
+                "PIPELINE_SCHEDULE",
             )
         if sum(split) != num_layers:
             raise InputError(
@@ -182,7 +199,10 @@ class Pipelining:
             raise InputError(
                 f"{why} equal chunks, but {sum(split)} layers split as {list(split)}. "
                 f"Use '1f1b', or an even split of a multiple of {len(split)} layers.",
-                *("PIPELINE_SCHEDULE", "LAYER_SPLIT", "NUM_LAYERS", "NUM_STAGES"),
+                "PIPELINE_SCHEDULE",
+                "LAYER_SPLIT",
+                "NUM_LAYERS",
+                "NUM_STAGES",
             )
         if len(set(policies)) > 1:
             raise InputError(
@@ -197,5 +217,9 @@ class Pipelining:
                     f"{why} chunks that are alike. With {split[0]} layers in each, layers "
                     f"{layer % split[0]} and {layer} stand in the same place, but {difference}. "
                     "Use '1f1b', or chunks that each hold whole turns of the pattern.",
-                    *("PIPELINE_SCHEDULE", "BLOCK", "FIRST_BLOCKS", "FROZEN", "PARAMETER_GROUPS"),
+                    "PIPELINE_SCHEDULE",
+                    "BLOCK",
+                    "FIRST_BLOCKS",
+                    "FROZEN",
+                    "PARAMETER_GROUPS",
                 )

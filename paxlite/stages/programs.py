@@ -6,7 +6,7 @@ adds up its own microbatches, and plain data parallelism costs one reduction a s
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,18 @@ from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxlite import jaxprs, trees
-from paxlite.data.batch import Batch
-from paxlite.hardware.compiler_options import Options
+from paxlite.data.batch import Array, Batch
 from paxlite.hardware.sharding import BATCH_AXES, constrain, partition_spec
 from paxlite.layers import contract, loss
 from paxlite.layers.contract import Sums
 from paxlite.layers.language_model import LanguageModel
-from paxlite.layers.stack import Weights, take
+from paxlite.layers.stack import take
 from paxlite.stages import loads, references, split_backward
-from paxlite.stages.runtime import Program, Role
+from paxlite.stages.runtime import Program, Role, Site
 from paxlite.stages.units import Unit, shardings, with_axis
+from paxlite.trees import Shapes, Tree, TreeFunction, Weights
+
+Carried = Any  # x or its gradient, from unit to unit. None before the embedding.
 
 MICROBATCHES = PartitionSpec(None, "replica", BATCH_AXES)  # [M, R, B, T]
 SUMS = PartitionSpec("replica")  # [R]
@@ -39,23 +41,23 @@ def activations(mesh: Mesh, length: int) -> NamedSharding:
 class Kept(NamedTuple):
     """What F leaves for B, which is the function that `jax.vjp` returns, or B for W."""
 
-    staying: Any
-    leaving: Any  # The arrays that the policy offloads. `staying` refers to them.
+    staying: Tree
+    leaving: list[jax.Array]  # The arrays that the policy offloads. `staying` refers to them.
 
     @classmethod
-    def of(cls, tree: Any, leaving: list[jax.Array]) -> "Kept":
+    def of(cls, tree: Tree, leaving: list[jax.Array]) -> "Kept":
         distinct = list({id(array): array for array in leaving}.values())
         return cls(references.refer(tree, distinct, "leaving"), distinct)
 
-    def whole(self) -> Any:
+    def whole(self) -> Tree:
         return references.resolve(self.staying, self.leaving, "leaving")
 
 
 class Place(NamedTuple):
     """What a call works on."""
 
-    microbatch: Any
-    first_layer: Any
+    microbatch: Array
+    first_layer: Array
 
 
 class Inputs(NamedTuple):
@@ -63,7 +65,7 @@ class Inputs(NamedTuple):
 
     batch: Batch  # Each field is [M, R, B, T].
     seed_and_step: jax.Array
-    sown_weight: Any = None  # See `sown_weight`. Only where a loss is sown.
+    sown_weight: jax.Array | None = None  # See `sown_weight`. Only where a loss is sown.
 
 
 def sown_weight(batch: Batch) -> jax.Array:
@@ -74,8 +76,8 @@ def sown_weight(batch: Batch) -> jax.Array:
 class Programs:
     """What every unit does at the start and at the end of a step."""
 
-    def __init__(self, model: LanguageModel, unit: Unit, compiler_options: Options) -> None:
-        self.model, self.unit, self.compiler_options = model, unit, compiler_options
+    def __init__(self, model: LanguageModel, unit: Unit, site: Site) -> None:
+        self.model, self.unit = model, unit
         self.replicas = unit.mesh.shape["replica"]
         self.is_trained = bool(jax.tree.leaves(unit.gradients))
         self.unstacked = isinstance(unit.working, list)
@@ -85,24 +87,18 @@ class Programs:
         self.sums = NamedSharding(unit.mesh, SUMS)
         self.accumulators = shardings(self.per_replica(unit.gradients))
 
-        self.to_working = self._program(self._to_working, Role.PREPARE, shardings(unit.working))
-        self.zeros = self._program(self._zeros, Role.OTHER, self.accumulators)
+        self.to_working = Program(self._to_working, site, shardings(unit.working), Role.PREPARE)
+        self.zeros = Program(self._zeros, site, self.accumulators)
         stored = tuple(bank.trained(bank.stored) for bank in unit.banks)
         reduced = shardings(stored if unit.layers else unit.gradients)
-        self.reduce = self._program(self._reduce, Role.OTHER, reduced)
+        self.reduce = Program(self._reduce, site, reduced)
 
     def is_working(self, weights: Weights) -> bool:
         """Whether stored weights can be used as they are, without a copy."""
         form = lambda w: (w.dtype, w.sharding.shard_shape(w.shape))
         return jax.tree.map(form, weights) == jax.tree.map(form, self.unit.working)
 
-    def _program(
-        self, function: Callable[..., Any], role: Role, outputs: Any, **options: Any
-    ) -> Program:
-        where = self.unit.name, self.unit.stage, self.unit.mesh
-        return Program(function, *where, self.compiler_options, outputs, role=role, **options)
-
-    def per_replica(self, shapes: Any) -> Any:
+    def per_replica(self, shapes: Shapes) -> Shapes:
         add_axis = lambda shape: with_axis(shape, self.replica_axis, self.replicas, "replica")
         return jax.tree.map(add_axis, shapes)
 
@@ -120,12 +116,12 @@ class Programs:
         sums = jax.tree.map(lambda a: a.sum(self.replica_axis), accumulator)
         return trees.stacked(sums) if self.unstacked else sums
 
-    def _of_trained(self, function: Callable[..., Any], weights: Weights) -> tuple[Any, Weights]:
+    def _of_trained(self, function: TreeFunction, weights: Weights) -> tuple[TreeFunction, Weights]:
         """`function(weights, x)` as one of the trained weights and x, and those weights."""
         of_trained = lambda part, x: function(trees.replaced(weights, trees.by_name(part)), x)
         return of_trained, trees.replaced(self.unit.gradients, trees.by_name(weights))
 
-    def _over_replicas(self, function: Callable[..., Any], in_axes: Any = 0) -> Callable[..., Any]:
+    def _over_replicas(self, function: TreeFunction, in_axes: Tree = 0) -> TreeFunction:
         axis_name = "replica" if self.replicas > 1 else None
         return jax.vmap(function, in_axes, spmd_axis_name=axis_name)
 
@@ -133,21 +129,21 @@ class Programs:
 class LayerPrograms(Programs):
     """The embedding's or a run's. For the embedding, `x` is None."""
 
-    def __init__(self, model: LanguageModel, unit: Unit, compiler_options: Options) -> None:
-        super().__init__(model, unit, compiler_options)
+    def __init__(self, model: LanguageModel, unit: Unit, site: Site) -> None:
+        super().__init__(model, unit, site)
         self.has_w = bool(unit.layers) and self.is_trained  # If the schedule has any.
         self.losses = [name for name in unit.sums if contract.is_loss(name) and unit.has_backward]
         done, totals = NamedSharding(unit.mesh, PartitionSpec()), self.accumulators
         y, dx = self.activations, self.activations if unit.layers else done
-        self.forward = self._program(self._forward, Role.FORWARD, (y, self.sums, None))
-        self.backward = self._program(self._backward, Role.BACKWARD, (dx, totals), donate=3)
-        self.backward_input = self._program(
-            self._backward_input, Role.BACKWARD, (dx, totals, None), donate=3
+        self.forward = Program(self._forward, site, (y, self.sums, None), Role.FORWARD)
+        self.backward = Program(self._backward, site, (dx, totals), Role.BACKWARD, donate=3)
+        self.backward_input = Program(
+            self._backward_input, site, (dx, totals, None), Role.BACKWARD, donate=3
         )
-        self.backward_weights = self._program(
-            self._backward_weights, Role.WEIGHTS, (done, totals), donate=1
+        self.backward_weights = Program(
+            self._backward_weights, site, (done, totals), Role.WEIGHTS, donate=1
         )
-        self.evaluate = self._program(self._evaluate, Role.OTHER, y)
+        self.evaluate = Program(self._evaluate, site, y)
 
     def shared_with(self, unit: Unit) -> "LayerPrograms":
         """The same programs, for a unit of the same form."""
@@ -159,7 +155,7 @@ class LayerPrograms(Programs):
         return Place(np.int32(microbatch), np.int32(self.unit.first_layer))
 
     def _forward(
-        self, weights: Weights, x: Any, inputs: Inputs, place: Place, sums: Sums
+        self, weights: Weights, x: Carried, inputs: Inputs, place: Place, sums: Sums
     ) -> tuple[jax.Array, Sums, Kept | None]:
         seed, step = inputs.seed_and_step
         key = self.model.dropout_key(jax.random.key(seed), step)
@@ -168,11 +164,12 @@ class LayerPrograms(Programs):
             y, own = function(weights, x)
             return y, _add(sums, own), None
 
-        def with_losses(weights: Weights, x: Any) -> tuple[tuple[jax.Array, Sums], Sums]:
+        def with_losses(weights: Weights, x: Carried) -> tuple[tuple[jax.Array, Sums], Sums]:
             y, own = function(weights, x)
-            return (y, {name: inputs.sown_weight * own[name] for name in self.losses}), own
+            weight = cast(jax.Array, inputs.sown_weight)
+            return (y, {name: weight * own[name] for name in self.losses}), own
 
-        def with_pullback(weights: Weights, x: Any) -> tuple[jax.Array, Sums, Any]:
+        def with_pullback(weights: Weights, x: Carried) -> tuple[jax.Array, Sums, Tree]:
             of_trained = self._of_trained(with_losses, weights)
             (y, _), pullback, own = jax.vjp(*of_trained, x, has_aux=True)
             return y, own, references.refer(pullback, weights, "weights")
@@ -185,7 +182,9 @@ class LayerPrograms(Programs):
         leaving = [array for array, name in arrays if name in self.unit.offloaded]
         return y, _add(sums, own), Kept.of(pullback, leaving)
 
-    def _pulled_back(self, weights: Weights, residuals: Kept, dy: jax.Array) -> Any:
+    def _pulled_back(
+        self, weights: Weights, residuals: Kept, dy: jax.Array
+    ) -> tuple[Carried, Weights]:
         """The gradients by x and by the trained weights, from `dy` and the unit's own losses."""
         seeds = {name: jnp.ones(self.replicas) for name in self.losses}
         d_weights, dx = references.resolve(residuals.whole(), weights, "weights")((dy, seeds))
@@ -193,34 +192,36 @@ class LayerPrograms(Programs):
 
     def _backward(
         self, weights: Weights, residuals: Kept, dy: jax.Array, accumulator: Weights
-    ) -> tuple[Any, Weights]:
+    ) -> tuple[Carried, Weights]:
         dx, d_weights = self._pulled_back(self._spread(weights), residuals, dy)
         return _done() if dx is None else dx, _add(accumulator, d_weights)
 
     def _backward_input(
         self, weights: Weights, residuals: Kept, dy: jax.Array, accumulator: Weights
-    ) -> tuple[jax.Array, Weights, Any]:
+    ) -> tuple[jax.Array, Weights, Tree]:
         """B. The rest of the backward pass refers to the residuals and `dy` that it needs."""
         given = self._spread(weights), residuals, dy
         dx, d_weights, rest = split_backward.start(self._pulled_back, *given)
         return dx, _add(accumulator, d_weights), references.refer(rest, (residuals, dy), "given")
 
-    def _backward_weights(self, rest: Kept, accumulator: Weights) -> Any:
+    def _backward_weights(self, rest: Kept, accumulator: Weights) -> tuple[jax.Array, Weights]:
         """W."""
         return _done(), _add(accumulator, rest.whole()())
 
-    def _evaluate(self, weights: Weights, x: Any, inputs: Inputs, place: Place) -> Any:
+    def _evaluate(self, weights: Weights, x: Carried, inputs: Inputs, place: Place) -> jax.Array:
         return self._function(inputs, place, key=None)(self._spread(weights), x)[0]
 
     def _function(
         self, inputs: Inputs, place: Place, key: jax.Array | None
-    ) -> Callable[[Weights, Any], tuple[jax.Array, Sums]]:
+    ) -> Callable[[Weights, Carried], tuple[jax.Array, Sums]]:
         """The unit on one microbatch, as a function of each replica's weights and `x`."""
         batch = jax.tree.map(lambda field: field[place.microbatch], inputs.batch)
         replicas, rows = batch.tokens.shape[:2]
         first_rows = (place.microbatch * replicas + jnp.arange(replicas)) * rows
 
-        def one_replica(weights: Weights, x: Any, batch: Batch, first_row: jax.Array) -> Any:
+        def one_replica(
+            weights: Weights, x: Carried, batch: Batch, first_row: jax.Array
+        ) -> tuple[jax.Array, Sums]:
             call = self.model.call(batch, first_row, key).skip(place.first_layer)
             y, sown = self.unit.apply(weights, x, batch, call)
             return y, contract.sums_of(sown, batch) | loads.counted(self.unit.banks, sown)
@@ -231,7 +232,7 @@ class LayerPrograms(Programs):
     def _spread(self, weights: Weights) -> Weights:
         """Gives each replica weights, and so a gradient, of its own. No device holds any more."""
 
-        def spread(weight: jax.Array, shape: Any) -> jax.Array:
+        def spread(weight: jax.Array, shape: Shapes) -> jax.Array:
             copies = jnp.broadcast_to(jnp.expand_dims(weight, self.replica_axis), shape.shape)
             return jax.lax.with_sharding_constraint(copies, shape.sharding.spec)
 
@@ -239,13 +240,13 @@ class LayerPrograms(Programs):
 
 
 class HeadPrograms(Programs):
-    def __init__(self, model: LanguageModel, unit: Unit, compiler_options: Options) -> None:
-        super().__init__(model, unit, compiler_options)
+    def __init__(self, model: LanguageModel, unit: Unit, site: Site) -> None:
+        super().__init__(model, unit, site)
         results = self.activations, self.accumulators, self.sums
-        self.forward_and_backward = self._program(
-            self._forward_and_backward, Role.FORWARD, results, donate=4
+        self.forward_and_backward = Program(
+            self._forward_and_backward, site, results, Role.FORWARD, donate=4
         )
-        self.evaluate = self._program(self._evaluate, Role.OTHER, self.sums)
+        self.evaluate = Program(self._evaluate, site, self.sums)
 
     def _forward_and_backward(
         self,
@@ -256,7 +257,7 @@ class HeadPrograms(Programs):
         accumulator: Weights,
         sums: Sums,
     ) -> tuple[jax.Array, Weights, Sums]:
-        def one_replica(part: loss.Slice, accumulator: Weights) -> tuple[Any, ...]:
+        def one_replica(part: loss.Slice, accumulator: Weights) -> tuple[Sums, jax.Array, Weights]:
             logits, trained = self._of_trained(self._logits, weights)
             sums, dx, accumulator = self.model.objective.sums_and_gradients(
                 logits, trained, self._in_parts(part), self._slice_length(x), accumulator
@@ -307,7 +308,7 @@ class HeadPrograms(Programs):
         return x, inputs.batch.targets[microbatch], inputs.batch.counted[microbatch]
 
 
-def _with_names(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+def _with_names(function: TreeFunction, *args: Tree) -> tuple[Tree, Tree]:
     """`function(*args)`, and in a tree of the same form each result's checkpoint name, or ""."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     tree = jax.tree.structure(shapes)
@@ -316,7 +317,7 @@ def _with_names(function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
     return jax.tree.unflatten(tree, results), jax.tree.unflatten(tree, names)
 
 
-def _add(totals: Any, more: Any) -> Any:
+def _add(totals: Tree, more: Tree) -> Tree:
     """What is None in `more` is left to another program."""
     return jax.tree.map(lambda total, part: total if part is None else total + part, totals, more)
 

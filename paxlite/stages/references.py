@@ -4,9 +4,10 @@ The residuals of a forward pass include the weights, and what B leaves for W inc
 """
 
 import dataclasses
-from typing import Any
 
 import jax
+
+from paxlite.trees import Tree
 
 
 @jax.tree_util.register_static
@@ -16,14 +17,14 @@ class _Reference:
     index: int
 
 
-def refer(tree: Any, known: Any, source: str) -> Any:
+def refer(tree: Tree, known: Tree, source: str) -> Tree:
     """`tree`, with a reference in place of each array that is one of `known`, by that name."""
     arrays = enumerate(jax.tree.leaves(known))
     references = {id(array): _Reference(source, index) for index, array in arrays}
     return jax.tree.map(lambda leaf: references.get(id(leaf), leaf), tree)
 
 
-def resolve(tree: Any, known: Any, source: str) -> Any:
+def resolve(tree: Tree, known: Tree, source: str) -> Tree:
     """Undoes `refer`."""
     arrays = jax.tree.leaves(known)
     is_reference = lambda node: isinstance(node, _Reference) and node.source == source

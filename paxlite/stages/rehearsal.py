@@ -7,14 +7,16 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.stages import Compiled, Lowered, Traced
+from jax.typing import DTypeLike
 
 from paxlite.hardware import host
 from paxlite.stages.runtime import Program, Runtime, device_errors
+from paxlite.trees import Shardings, Tree
 
 
 class Rehearsal(Runtime):
@@ -22,13 +24,13 @@ class Rehearsal(Runtime):
 
     def __init__(self, meshes: Sequence[Mesh]) -> None:
         super().__init__(meshes)
-        self.results: dict[Program, Any] = {}
+        self.results: dict[Program, Tree] = {}
 
-    def chosen(self, program: Program, traced: Any, args: Any) -> Sequence[Any]:
+    def chosen(self, program: Program, traced: Traced, args: Tree) -> Sequence[object]:
         """What stands for each of a program's results, if the compiler chooses its sharding."""
         raise NotImplementedError
 
-    def call(self, program: Program, *args: Any) -> Any:
+    def call(self, program: Program, *args: Tree) -> Tree:
         if program not in self.results:
             traced = program.jitted.trace(*jax.tree.map(_shape_of, args))
             shapes, tree = jax.tree.flatten(traced.out_info)
@@ -40,19 +42,19 @@ class Rehearsal(Runtime):
             )
         return jax.tree.map(lambda leaf: leaf, self.results[program])
 
-    def from_host(self, array: np.ndarray, stage: int, spec: PartitionSpec) -> Any:
+    def from_host(self, array: np.ndarray, stage: int, spec: PartitionSpec) -> Tree:
         return _shape_of(array, NamedSharding(self.meshes[stage], spec))
 
-    def send(self, x: Any, stage: int) -> Any:
+    def send(self, x: Tree, stage: int) -> Tree:
         return None if x is None else self.from_host(x, stage, x.sharding.spec)
 
-    def offload(self, arrays: Any, stage: int) -> Any:
+    def offload(self, arrays: Tree, stage: int) -> Tree:
         return arrays
 
-    def fetch(self, arrays: Any, stage: int) -> Any:
+    def fetch(self, arrays: Tree, stage: int) -> Tree:
         return arrays
 
-    def pace(self, result: Any, stage: int) -> None:
+    def pace(self, result: Tree, stage: int) -> None:
         pass
 
 
@@ -62,9 +64,9 @@ class Compilation(Rehearsal):
     def __init__(self, meshes: Sequence[Mesh]) -> None:
         super().__init__(meshes)
         self._pool = futures.ThreadPoolExecutor(min(16, host.cores()))
-        self._pending: dict[Program, futures.Future[Any]] = {}
+        self._pending: dict[Program, futures.Future[Compiled]] = {}
 
-    def chosen(self, program: Program, traced: Any, args: Any) -> Sequence[Any]:
+    def chosen(self, program: Program, traced: Traced, args: Tree) -> Sequence[object]:
         if self.is_local(program.stage):
             self._pending[program] = self.submit(program, traced)
         find = functools.cache(
@@ -73,15 +75,15 @@ class Compilation(Rehearsal):
         shapes = enumerate(jax.tree.leaves(traced.out_info))
         return [_Later(shape.shape, shape.dtype, index, find) for index, shape in shapes]
 
-    def submit(self, program: Program, traced: Any) -> futures.Future[Any]:
+    def submit(self, program: Program, traced: Traced) -> futures.Future[Compiled]:
         return self._pool.submit(self._compile, program, traced.lower())
 
-    def executables(self) -> dict[Program, Any]:
+    def executables(self) -> dict[Program, Compiled]:
         with self._pool:
             return {program: future.result() for program, future in self._pending.items()}
 
     @staticmethod
-    def _compile(program: Program, lowered: Any) -> Any:
+    def _compile(program: Program, lowered: Lowered) -> Compiled:
         with device_errors(program.stage):
             return lowered.compile()
 
@@ -91,20 +93,20 @@ class _Later:
     """The shape of a result whose sharding the compiler chooses. Asking for that waits for it."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
     index: int
-    find_shardings: Callable[[], list[Any]]
+    find_shardings: Callable[[], list[Sharding]]
 
     @property
-    def sharding(self) -> Any:
+    def sharding(self) -> Sharding:
         return self.find_shardings()[self.index]
 
 
-def given(program: Program, traced: Any) -> list[Any]:
+def given(program: Program, traced: Traced) -> list[Shardings]:
     """For each result, the sharding that the program gives it, or else False."""
     outputs = jax.tree.map(lambda s: s or False, program.outputs, is_leaf=lambda s: s is None)
     return jax.tree.leaves(jax.tree.broadcast(outputs, traced.out_info))
 
 
-def _shape_of(x: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+def _shape_of(x: Tree, sharding: Sharding | None = None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding or getattr(x, "sharding", None))

@@ -5,8 +5,8 @@ import contextlib
 import enum
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,13 +14,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from paxlite.errors import LostPeerError, RunError, gist
 from paxlite.hardware.compiler_options import Options
+from paxlite.trees import Shardings, Tree, TreeFunction
 
 
 class OutOfMemoryError(RunError):
     def __init__(self, stage: int | None, reason: str) -> None:
-        self.fact = (
-            f"{'a stage' if stage is None else f'stage {stage}'} ran out of memory ({reason})"
-        )
+        which = "a stage" if stage is None else f"stage {stage}"
+        self.fact = f"{which} ran out of memory ({reason})"
         super().__init__(
             f"{self.fact}. Run `paxlite plan` with the same flags to see what each stage holds, "
             "and add --search to find policies that fit."
@@ -51,52 +51,57 @@ class Role(enum.Enum):
     OTHER = enum.auto()  # Once a step or outside one. It keeps nothing for a later action.
 
 
+class Site(NamedTuple):
+    """Where a program runs, and what it is for."""
+
+    owner: str  # A unit's name, or the like.
+    stage: int
+    mesh: Mesh
+    compiler_options: Options
+
+
 class Program:
     """A function that is compiled for one stage's mesh, and always given the same shapes."""
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        owner: str,
-        stage: int,
-        mesh: Mesh,
-        compiler_options: Options,
-        outputs: Any,
-        *,
-        role: Role,
+        function: TreeFunction,
+        site: Site,
+        outputs: Shardings,
+        role: Role = Role.OTHER,
         donate: int | tuple[int, ...] = (),
     ) -> None:
         """`outputs` are the results' shardings. Where one is None, the compiler chooses."""
 
-        def on_mesh(*args: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        def on_mesh(*args: Tree) -> Tree:
+            with jax.sharding.use_abstract_mesh(site.mesh.abstract_mesh):
                 return function(*args)
 
-        self.name, self.owner = function.__name__.strip("_"), owner
-        self.stage, self.role = stage, role
-        on_mesh.__name__ = f"{self.name} {owner}".replace(" ", "_").replace("-", "_to_")
+        self.name, self.owner = function.__name__.strip("_"), site.owner
+        self.stage, self.role = site.stage, role
+        on_mesh.__name__ = f"{self.name} {self.owner}".replace(" ", "_").replace("-", "_to_")
         self.outputs = outputs
         self.jitted = jax.jit(
             on_mesh,
             out_shardings=outputs,
             donate_argnums=donate,
-            compiler_options=dict(compiler_options),
+            compiler_options=dict(site.compiler_options),
         )
-        self.run: Callable[..., Any] = self.jitted  # A rehearsal puts the executable here.
+        self.run: TreeFunction = self.jitted  # A rehearsal puts the executable here.
 
 
 class Runtime:
     def __init__(self, meshes: Sequence[Mesh]) -> None:
         self.meshes = meshes
-        self._results_elsewhere: dict[Program, tuple[list[Any], Any]] = {}
+        self._results_elsewhere: dict[Program, tuple[list[jax.Array], jax.tree_util.PyTreeDef]] = {}
         self._in_flight = [collections.deque[jax.Array]() for _ in meshes]
-        self._on_its_way_out: dict[int, Any] = {}  # By stage, the latest copy to the host.
+        self._on_its_way_out: dict[int, Tree] = {}  # By stage, the latest copy to the host.
 
     def is_local(self, stage: int) -> bool:
         """Whether this process has any of the stage's devices."""
         return bool(self.meshes[stage].local_devices)
 
-    def call(self, program: Program, *args: Any) -> Any:
+    def call(self, program: Program, *args: Tree) -> Tree:
         if self.is_local(program.stage):
             with device_errors(program.stage):
                 return program.run(*args)
@@ -114,12 +119,12 @@ class Runtime:
         make = jax.make_array_from_single_device_arrays
         return make(shape.shape, shape.sharding, [], dtype=shape.dtype)
 
-    def from_host(self, array: np.ndarray, stage: int, spec: PartitionSpec) -> Any:
+    def from_host(self, array: np.ndarray, stage: int, spec: PartitionSpec) -> Tree:
         """`array` on a stage. Only the parts for this process's devices are read."""
         where = NamedSharding(self.meshes[stage], spec)
         return jax.make_array_from_callback(array.shape, where, array.__getitem__, array.dtype)
 
-    def send(self, x: Any, stage: int) -> Any:
+    def send(self, x: Tree, stage: int) -> Tree:
         """`x` on another stage, sharded there as it is here."""
         if x is None or x.sharding.mesh == self.meshes[stage]:
             return x
@@ -140,14 +145,14 @@ class Runtime:
             self._in_flight[stage].append(result)
             self._wait(stage, unfinished=self._queue_depth)
 
-    def offload(self, arrays: Any, stage: int) -> Any:
+    def offload(self, arrays: Tree, stage: int) -> Tree:
         """Starts a copy to the host, once the one before has left the device."""
         with device_errors(stage):
             jax.block_until_ready(self._on_its_way_out.pop(stage, None))
             self._on_its_way_out[stage] = copies = _in_memory(arrays, "pinned_host")
         return copies
 
-    def fetch(self, arrays: Any, stage: int) -> Any:
+    def fetch(self, arrays: Tree, stage: int) -> Tree:
         """Starts a copy back, once the stage is at its latest action. It takes its room at once."""
         self._wait(stage, unfinished=1)
         with device_errors(stage):
@@ -166,7 +171,7 @@ class Runtime:
         return 0 if is_cpu and jax.process_count() > 1 and jax.local_device_count() > 1 else 2
 
 
-def _in_memory(arrays: Any, kind: str) -> Any:
+def _in_memory(arrays: Tree, kind: str) -> Tree:
     targets = jax.tree.map(lambda x: x.sharding.with_memory_kind(kind), arrays)
     if all(target.is_fully_addressable for target in jax.tree.leaves(targets)):
         return jax.device_put(arrays, targets)
@@ -176,7 +181,7 @@ def _in_memory(arrays: Any, kind: str) -> Any:
 
 def _shard_by_shard(x: jax.Array, target: NamedSharding) -> jax.Array:
     """`x`, which is sharded as `target` is, with each shard moved within its own process."""
-    source: Any = x.sharding
+    source: Shardings = x.sharding
     pairs = dict(zip(source.mesh.devices.flat, target.mesh.devices.flat, strict=True))
     on = functools.partial(jax.sharding.make_single_device_sharding, memory_kind=target.memory_kind)
     shards = [jax.device_put(s.data, on(pairs[s.device])) for s in x.addressable_shards]

@@ -9,7 +9,6 @@ Below, None stands for a value that only W will have.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
@@ -17,8 +16,10 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.tree_util import Partial
 
 from paxlite import jaxprs
+from paxlite.jaxprs import Atom, MaybeClosed
+from paxlite.trees import Tree
 
-Values = list[Any]
+Values = list[Tree]
 Rest = Callable[[Values], Values]  # From the arguments that were None to the results that were.
 
 _INLINED = (primitives.jit_p, primitives.remat_p)
@@ -28,14 +29,14 @@ class _CarryPutOffError(Exception):
     """A scan sums a weight's gradient in its carry, so it cannot be cut in two."""
 
 
-def start(backward: Callable[..., tuple[Any, Any]], *args: Any) -> tuple[Any, Any, Partial]:
+def start(backward: Callable[..., tuple[Tree, Tree]], *args: Tree) -> tuple[Tree, Tree, Partial]:
     """Runs B of `backward`, which returns the input's gradient and the weights'.
 
     Returns the input's, the weights' with None for those that are put off, and a function of no
     arguments that returns those with None for the others.
     """
     traced, shapes = jax.make_jaxpr(backward, return_shape=True)(*args)
-    tree: Any = jax.tree.structure(shapes)
+    tree: Tree = jax.tree.structure(shapes)
     count = len(jax.tree.leaves(shapes[0]))
     for_input, _ = dce_jaxpr(traced.jaxpr, [i < count for i in range(tree.num_leaves)])
     unneeded = _products(traced.jaxpr) - _products(for_input)
@@ -57,7 +58,7 @@ def _products_of(eqn: JaxprEqn) -> set[Var]:
     return set[Var]().union(*map(_products, jaxprs_in_params(eqn.params)))
 
 
-def _run(closed: Any, args: Values, put_off: set[Var]) -> tuple[Values, Partial]:
+def _run(closed: MaybeClosed, args: Values, put_off: set[Var]) -> tuple[Values, Partial]:
     """The results that B can have, and the rest of the work."""
     jaxpr, consts = jaxprs.opened(closed)
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
@@ -108,20 +109,20 @@ def _scan(eqn: JaxprEqn, args: Values, put_off: set[Var]) -> tuple[Values, Parti
     consts, carry, xs = jaxprs.scan_operands(eqn, list(args))
     scan = functools.partial(jax.lax.scan, length=eqn.params["length"], unroll=eqn.params["unroll"])
 
-    def iteration(carry: Values, x: Values) -> tuple[Values, Any]:
+    def iteration(carry: Values, x: Values) -> tuple[Values, Tree]:
         results, rest = _run(body, [*consts, *carry, *x], put_off)
         if any(result is None for result in results[: len(carry)]):
             raise _CarryPutOffError
         return results[: len(carry)], (results[len(carry) :], rest)
 
-    def finish(rests: Any, late_args: Values) -> Values:
+    def finish(rests: Tree, late_args: Values) -> Values:
         return scan(lambda _, rest: (None, rest(late_args)), None, rests)[1]
 
     carry, (ys, rests) = scan(iteration, carry, xs, reverse=eqn.params["reverse"])
     return [*carry, *ys], Partial(finish, rests)
 
 
-def _holding(function: Callable[..., Values], held: Any) -> Partial:
+def _holding(function: Callable[..., Values], held: Tree) -> Partial:
     """`Partial(function, held)`, with an array that several steps need held only once."""
     leaves, tree = jax.tree.flatten(held)
     distinct = {id(leaf): leaf for leaf in leaves}
@@ -133,7 +134,7 @@ def _holding(function: Callable[..., Values], held: Any) -> Partial:
     return Partial(call, list(distinct.values()))
 
 
-def _read(known: dict[Var, Any], atom: Any) -> Any:
+def _read(known: dict[Var, Tree], atom: Atom) -> Tree:
     return known[atom] if isinstance(atom, Var) else atom.val
 
 

@@ -10,9 +10,9 @@ from paxlite.data.batch import Batch
 from paxlite.layers import contract
 from paxlite.layers.contract import Sums
 from paxlite.layers.loss import LOSS, TOKENS, Z_LOSS
-from paxlite.layers.stack import Weights
 from paxlite.stages.loads import Fullest
 from paxlite.stages.trainee import Trainee
+from paxlite.trees import Weights
 
 # A step's figures, from before its update, by their names in the log. Every stage has the same.
 Summary = dict[str, jax.Array]

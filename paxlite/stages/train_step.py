@@ -2,8 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -11,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.tree_util import KeyPath
 
 from paxlite import trees
 from paxlite.data.batch import Batch
 from paxlite.layers.contract import Sums
 from paxlite.layers.loss import TOKENS
-from paxlite.layers.stack import Weights
 from paxlite.optimizer import shadows
 from paxlite.optimizer.rule import Optimizer
 from paxlite.stages import loads
@@ -24,9 +23,10 @@ from paxlite.stages.actions import Action, Kind
 from paxlite.stages.executor import ByBank, Executor
 from paxlite.stages.programs import Inputs
 from paxlite.stages.rehearsal import Compilation, Rehearsal
-from paxlite.stages.runtime import Program, Role
+from paxlite.stages.runtime import Program
 from paxlite.stages.summary import GRAD_NORM, Ledger, Summary, is_finite
-from paxlite.stages.units import Bank, Shapes, shardings
+from paxlite.stages.units import Bank, shardings
+from paxlite.trees import Shapes, Tree, TreeFunction, Weights
 
 
 class BankState(NamedTuple):
@@ -46,8 +46,7 @@ class TrainStep:
         self.ledger = Ledger(executor.trainee, len(executor.meshes))
         self._stages = [_Stage(self, stage) for stage in range(len(executor.meshes))]
         everywhere = NamedSharding(executor.meshes[0], PartitionSpec())
-        first = "stages", 0, executor.meshes[0], executor.compiler_options
-        self._total = Program(_total, *first, everywhere, role=Role.OTHER)
+        self._total = Program(_total, executor.site("stages", 0), everywhere)
 
     def init(self, weights: ByBank | None = None) -> State:
         """A new state, from `weights` if given. Each stage makes its part on its own devices."""
@@ -79,7 +78,8 @@ class TrainStep:
             own = stage.own(state), stage.own(gradients), stage.sums(sums)
             part, summary = runtime.call(stage.update, *own, total, given.seed_and_step)
             new_state |= part
-            summaries += [summary] * runtime.is_local(stage.update.stage)
+            if runtime.is_local(stage.number):
+                summaries.append(summary)
         return new_state, summaries[0]
 
     def evaluation_weights(self, state: State) -> ByBank:
@@ -117,7 +117,7 @@ class TrainStep:
         weights = dict(jax.tree.leaves_with_path(bank.stored))
         small = NamedSharding(bank.mesh, PartitionSpec("stage") if bank.layers else PartitionSpec())
 
-        def place(path: tuple[Any, ...], leaf: Any) -> Shapes:
+        def place(path: KeyPath, leaf: jax.ShapeDtypeStruct) -> Shapes:
             owners = (weights.get(path[i:]) for i in range(len(path)))
             like = (w.sharding for w in owners if w is not None and w.shape == leaf.shape)
             where = next(like, small)
@@ -133,22 +133,19 @@ class _Stage:
     """The programs that work on all of one stage's banks."""
 
     def __init__(self, step: TrainStep, stage: int) -> None:
-        self.step, mesh = step, step.executor.meshes[stage]
+        self.step, self.number, mesh = step, stage, step.executor.meshes[stage]
         self.units = [unit for unit in step.executor.units if unit.stage == stage]
         self.banks = {bank.name: bank for bank in step.executor.banks if bank.stage == stage}
         state, everywhere = shardings(self.own(step.shapes)), NamedSharding(mesh, PartitionSpec())
 
-        def program(function: Callable[..., Any], outputs: Any, **options: Any) -> Program:
-            here = f"stage {stage}", stage, mesh, step.executor.compiler_options
-            return Program(function, *here, outputs, role=Role.OTHER, **options)
-
-        self.init = program(self._init, state, donate=1)
-        self.share = program(self._share, everywhere)
-        self.update = program(self._update, (state, everywhere), donate=0)
-        self.evaluation_weights = program(self._evaluation_weights, weights_of(state))
+        site = step.executor.site(f"stage {stage}", stage)
+        self.init = Program(self._init, site, state, donate=1)
+        self.share = Program(self._share, site, everywhere)
+        self.update = Program(self._update, site, (state, everywhere), donate=0)
+        self.evaluation_weights = Program(self._evaluation_weights, site, weights_of(state))
         self.has_shadows = any(shadows.find(trees.by_name(s.optimizer)) for s in state.values())
 
-    def own(self, by_bank: dict[str, Any]) -> dict[str, Any]:
+    def own(self, by_bank: dict[str, Tree]) -> dict[str, Tree]:
         return {name: by_bank[name] for name in self.banks}
 
     def sums(self, by_unit: dict[str, Sums]) -> list[Sums]:
@@ -156,7 +153,7 @@ class _Stage:
 
     def _share(self, gradients: ByBank, sums: list[Sums], batch: Batch | None) -> jax.Array:
         fullest = loads.fullest(loads.of_the_batch(self.units, sums))
-        return self.step.ledger.share(self.update.stage, gradients, sums, fullest, batch)
+        return self.step.ledger.share(self.number, gradients, sums, fullest, batch)
 
     def _init(self, seed: jax.Array, given: ByBank | None) -> State:
         key = jax.random.key(seed)
@@ -184,7 +181,9 @@ class _Stage:
 
         def update(bank: Bank, whole: BankState, gradient_sums: Weights) -> BankState:
             old = BankState(bank.trained(whole.weights), whole.optimizer)
-            clipped = jax.tree.map(lambda g, w: (g * scale).astype(w.dtype), gradient_sums, old[0])
+            clipped = jax.tree.map(
+                lambda g, w: (g * scale).astype(w.dtype), gradient_sums, old.weights
+            )
             changes, moments = optimizer.update(
                 bank.assignment, clipped, old.optimizer, old.weights, learning_rate
             )
@@ -209,7 +208,7 @@ class _Stage:
         }
 
     def _on_devices(self, state: State) -> State:
-        if self.step.optimizer.is_offloaded(self.update.stage):
+        if self.step.optimizer.is_offloaded(self.number):
             return jax.device_put(state, jax.memory.Space.Device)
         return state
 
@@ -218,7 +217,7 @@ def _total(shares: list[jax.Array]) -> jax.Array:
     return sum(shares[1:], start=shares[0])
 
 
-def _layer_by_layer(bank: Bank, function: Callable[..., Any]) -> Callable[..., Any]:
+def _layer_by_layer(bank: Bank, function: TreeFunction) -> TreeFunction:
     """Hides the stacking from the optimizer, which would change what LAMB or Adafactor computes."""
     return jax.vmap(function, axis_size=len(bank.layers)) if bank.layers else function
 

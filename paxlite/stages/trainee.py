@@ -12,13 +12,13 @@ from paxlite.layers import lora
 from paxlite.layers.embedding import TABLE
 from paxlite.layers.experts.router import bias_name
 from paxlite.layers.language_model import LanguageModel
-from paxlite.layers.stack import Weights
 from paxlite.layers.traced import TracedBlock, size_of
 from paxlite.optimizer.groups import NO_EXPERTS, Assignment, ExpertWeights
 from paxlite.optimizer.rule import Optimizer
 from paxlite.policy import Policy
 from paxlite.stages.actions import Work
 from paxlite.stages.costs import Costs
+from paxlite.trees import Weights
 
 EMBEDDING, HEAD = "embedding", "head"
 

@@ -9,7 +9,6 @@ do that only once. Under adapters the base is never updated, so it is stored as 
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -23,7 +22,7 @@ from paxlite.layers import Pipeline, Repeat, stack
 from paxlite.layers.experts.router import Router
 from paxlite.layers.in_turn import InTurn
 from paxlite.layers.language_model import LanguageModel
-from paxlite.layers.stack import Call, Result, Weights
+from paxlite.layers.stack import Call, Result
 from paxlite.layers.traced import Trace
 from paxlite.optimizer.groups import Assignment
 from paxlite.policy import Policy, on_the_device, spec_of
@@ -31,8 +30,8 @@ from paxlite.stages.layout import Chunk, Layout
 from paxlite.stages.pipelining import Pipelining
 from paxlite.stages.runs import Run, runs_of
 from paxlite.stages.trainee import EMBEDDING, HEAD, LayerKind, Trainee
+from paxlite.trees import Shapes, Shardings, Weights
 
-Shapes = Any  # A tree of `jax.ShapeDtypeStruct`s, each with its sharding.
 # From working weights and x; and but for the head, batch and call. What is sown comes as the stored
 # weights do: an entry for each bank, with its layers on a leading axis.
 Apply = Callable[..., Result]
@@ -229,7 +228,7 @@ def _layer_gradients(weights: Weights, mesh: Mesh) -> Shapes:
 def _placed(weights: Weights, mesh: Mesh, gathered: bool = False) -> Shapes:
     """The shapes of `weights` on `mesh`."""
 
-    def place(weight: Any) -> jax.ShapeDtypeStruct:
+    def place(weight: Weights) -> jax.ShapeDtypeStruct:
         value = weight.value if isinstance(weight, nn.Partitioned) else weight
         where = NamedSharding(mesh, sharding.weight_spec(weight, mesh.shape, gathered))
         return jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=where)
@@ -237,7 +236,7 @@ def _placed(weights: Weights, mesh: Mesh, gathered: bool = False) -> Shapes:
     return jax.tree.map(place, weights, is_leaf=lambda w: isinstance(w, nn.Partitioned))
 
 
-def with_axis(shape: Any, axis: int, size: int, mesh_axis: str) -> jax.ShapeDtypeStruct:
+def with_axis(shape: Shapes, axis: int, size: int, mesh_axis: str) -> jax.ShapeDtypeStruct:
     """`shape` with a new axis of `size`, sharded over `mesh_axis`."""
     sizes, spec = list(shape.shape), list(shape.sharding.spec)
     sizes.insert(axis, size)
@@ -246,5 +245,5 @@ def with_axis(shape: Any, axis: int, size: int, mesh_axis: str) -> jax.ShapeDtyp
     return jax.ShapeDtypeStruct(tuple(sizes), shape.dtype, sharding=where)
 
 
-def shardings(shapes: Shapes) -> Any:
+def shardings(shapes: Shapes) -> Shardings:
     return jax.tree.map(lambda shape: shape.sharding, shapes)

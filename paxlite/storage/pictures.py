@@ -3,14 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from paxlite.errors import InputError
 from paxlite.storage import paths
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 
 @contextlib.contextmanager
-def figure(path: str, width: float, height: float) -> Iterator[Any]:
+def figure(path: str, width: float, height: float) -> Iterator["Figure"]:
     """A figure of this many inches, which is saved in the format that `path` ends in."""
     import matplotlib
     from matplotlib.figure import Figure

@@ -12,17 +12,19 @@ from typing import Any
 
 from paxlite.errors import InputError, blamed_on_file
 
+Stream = Any  # A binary one that can `peek`: a file's own, or one that unpacks it.
+
 MAX_LINE_CHARACTERS = 1 << 26
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def parts(stream: Any, name: str) -> Generator[str, None, None]:
+def parts(stream: Stream, name: str) -> Generator[str, None, None]:
     """The text of a buffered binary stream, a part at a time."""
     for _, text in _read(stream, name, lambda text: text.read(1 << 18)):
         yield text
 
 
-def start(stream: Any, name: str) -> str:
+def start(stream: Stream, name: str) -> str:
     """Some of the text from its first character that is no space. The stream is then rewound."""
     with contextlib.closing(parts(stream, name)) as remaining:
         text = next(filter(None, map(str.lstrip, remaining)), "")
@@ -30,7 +32,7 @@ def start(stream: Any, name: str) -> str:
     return text
 
 
-def lines(stream: Any, name: str) -> Iterator[tuple[int, str]]:
+def lines(stream: Stream, name: str) -> Iterator[tuple[int, str]]:
     """The lines of a buffered binary stream, with their numbers."""
     for number, line in _read(stream, name, lambda text: text.readline(MAX_LINE_CHARACTERS + 1)):
         if len(line) > MAX_LINE_CHARACTERS:
@@ -42,7 +44,7 @@ def lines(stream: Any, name: str) -> Iterator[tuple[int, str]]:
 
 
 def _read(
-    stream: Any, name: str, take: Callable[[io.TextIOWrapper], str]
+    stream: Stream, name: str, take: Callable[[io.TextIOWrapper], str]
 ) -> Iterator[tuple[int, str]]:
     """What `take` gives until the end, each with the number of the line that it starts on."""
     with blamed_on_file(name):

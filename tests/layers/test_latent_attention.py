@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from paxlite.config import checks
+from paxlite.checks import mesh as mesh_checks
 from paxlite.errors import InputError
 from paxlite.layers import LatentAttention, Rotary, remat
 from paxlite.layers.blockwise import BlockwiseAttention
@@ -97,4 +97,4 @@ def test_heads_that_cannot_be_turned_or_shared_out_are_refused():
     with pytest.raises(InputError, match="rotary_dims is 3"):
         plain.experiment(**BINDINGS | {"LatentAttention.rotary_dims": 3})
     with pytest.raises(InputError, match="NUM_HEADS is 3, which the mesh's model axis, 2"):
-        checks.check_mesh(plain.experiment(**BINDINGS, NUM_HEADS=3, ICI_MESH_SHAPE=[1, 1, 1, 2]), 2)
+        mesh_checks.check(plain.experiment(**BINDINGS, NUM_HEADS=3, ICI_MESH_SHAPE=[1, 1, 1, 2]), 2)

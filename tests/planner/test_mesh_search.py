@@ -12,9 +12,9 @@ from paxlite.hardware.mesh import MeshShape, Shape
 from paxlite.planner import meshes
 from paxlite.planner.machine import Machine
 from paxlite.planner.request import planned
-from paxlite.planner.search import SCHEDULES, Choice
+from paxlite.planner.search import Choice
 from paxlite.planner.sketch import Sketcher
-from paxlite.stages.pipelining import Pipelining
+from paxlite.stages.pipelining import Pipelining, has_w
 from tests import plain, runs
 from tests.planner.test_search import REAL
 
@@ -40,7 +40,7 @@ def test_a_sketch_from_one_trace_is_near_the_plan_of_each_mesh():
         (Shape(stage=2, data=2, context=4), "interleaved"),
     ]:
         mesh = MeshShape(total, Shape())
-        by_count = sketcher._by_count(sketcher._timing(mesh), policy, SCHEDULES[schedule])
+        by_count = sketcher._by_count(sketcher._timing(mesh), policy, has_w(schedule))
         sketch = next(s for own in by_count for s in own if s[1:3] == (schedule, 4))
         settings = Pipelining(total.stage, 4, schedule, policy)
         split = tuple(len(chunk.layers) for chunk in settings.layout(experiment.trainee).chunks)

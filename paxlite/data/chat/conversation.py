@@ -5,13 +5,14 @@ import contextlib
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paxlite.data import fields
 from paxlite.data.fields import MEND
 from paxlite.errors import InputError, suggestion
+from paxlite.storage.json_values import Json, JsonObject
 
-Turn = dict[str, Any]  # Its `role`, its `content`, and whatever else the row has given it.
+Turn = JsonObject  # Its `role`, its `content`, and whatever else the row has given it.
 
 SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
 RESULTS = ("tool", "ipython")  # The roles in which a tool answers.
@@ -30,11 +31,11 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 class Conversation(NamedTuple):
     turns: list[Turn]
-    tools: list[Any] | None  # Those that the assistant may call.
+    tools: list[Json] | None  # Those that the assistant may call.
     place: str  # Its file and row.
 
 
-def read(row: Mapping[str, Any], shape: fields.Shape, place: str) -> Conversation:
+def read(row: Mapping[str, Json], shape: fields.Shape, place: str) -> Conversation:
     row = {name: None if _is_nan(value) else value for name, value in row.items()}
     if shape == fields.ALPACA:
         given = _of_instruction(row, place)
@@ -58,7 +59,7 @@ def read(row: Mapping[str, Any], shape: fields.Shape, place: str) -> Conversatio
     return Conversation(turns, tools or None, place)
 
 
-def text_of(turn: Turn) -> Any:
+def text_of(turn: Turn) -> Json:
     """Its content, with the parts of a list joined. A tool's result may be any JSON value."""
     content = turn["content"]
     return "".join(part["text"] for part in content) if _has_parts(content) else content
@@ -69,7 +70,7 @@ def tools_called(turn: Turn) -> list[str]:
 
 
 def with_tools_named(turn: Turn, names: Sequence[str]) -> Turn:
-    def renamed(call: dict[str, Any], name: str) -> dict[str, Any]:
+    def renamed(call: JsonObject, name: str) -> JsonObject:
         if "function" in call:
             return call | {"function": call["function"] | {"name": name}}
         return call | {"name": name}
@@ -77,7 +78,7 @@ def with_tools_named(turn: Turn, names: Sequence[str]) -> Turn:
     return turn | {"tool_calls": list(map(renamed, turn["tool_calls"], names))}
 
 
-def _of_instruction(row: Mapping[str, Any], place: str) -> list[Turn]:
+def _of_instruction(row: Mapping[str, Json], place: str) -> list[Turn]:
     request, answer = (fields.text(row[name], repr(name), place) for name in fields.ALPACA)
     if row.get("input") not in (None, "", b""):
         request += "\n\n" + fields.text(row["input"], "'input'", place)
@@ -91,15 +92,15 @@ def _of_instruction(row: Mapping[str, Any], place: str) -> list[Turn]:
     ]
 
 
-def _is_nan(value: Any) -> bool:
+def _is_nan(value: Json) -> bool:
     """As pandas has for an empty cell."""
     return isinstance(value, float) and math.isnan(value)
 
 
-def _has_parts(content: Any) -> bool:
+def _has_parts(content: Json) -> bool:
     """Whether it is a list of parts. A tool may answer with a list of any other things."""
 
-    def is_part(item: Any) -> bool:
+    def is_part(item: Json) -> bool:
         if not isinstance(item, dict):
             return False
         if item.get("type") == "text":
@@ -109,7 +110,7 @@ def _has_parts(content: Any) -> bool:
     return isinstance(content, list) and bool(content) and all(map(is_part, content))
 
 
-def _listed(value: Any, name: str, place: str) -> list[Any]:
+def _listed(value: Json, name: str, place: str) -> list[Json]:
     """A list, which a table holds as text, and a record as one list for each of its keys."""
     if isinstance(value, str | bytes):
         value = _parsed(fields.text(value, name, place))
@@ -125,10 +126,10 @@ def _listed(value: Any, name: str, place: str) -> list[Any]:
     return value
 
 
-def _parsed(text: str) -> Any:
+def _parsed(text: str) -> Json:
     """As JSON, or as pandas writes a list into a table. Text that is neither stays as it is."""
 
-    def as_python(text: str) -> Any:
+    def as_python(text: str) -> Json:
         return ast.literal_eval(text.replace("}\n {", "}, {"))  # NumPy prints a line for each.
 
     for parse in (json.loads, as_python):
@@ -137,7 +138,7 @@ def _parsed(text: str) -> Any:
     return text
 
 
-def _turn(given: Any, place: str) -> Turn:
+def _turn(given: Json, place: str) -> Turn:
     if not isinstance(given, dict):
         raise InputError(
             f"{place} is {fields.shown(given)}, but it must be an object such as "
@@ -171,7 +172,7 @@ def _turn(given: Any, place: str) -> Turn:
     return turn
 
 
-def _content(given: Any, place: str) -> str | list[dict[str, str]]:
+def _content(given: Json, place: str) -> str | list[dict[str, str]]:
     if not isinstance(given, list):
         return fields.text(given, "its content", place)
     parts = []
@@ -186,13 +187,13 @@ def _content(given: Any, place: str) -> str | list[dict[str, str]]:
     return parts or ""
 
 
-def _calls_written_in(value: str) -> list[Any]:
+def _calls_written_in(value: str) -> list[Json]:
     functions = _parsed(value)
     listed = functions if isinstance(functions, list) else [functions]
     return [{"type": "function", "function": function} for function in listed]
 
 
-def _checked_calls(calls: list[Any], place: str) -> list[Any]:
+def _checked_calls(calls: list[Json], place: str) -> list[Json]:
     for call in calls:
         function = call.get("function", call) if isinstance(call, dict) else call
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):

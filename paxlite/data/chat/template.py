@@ -8,13 +8,14 @@ import datetime
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
 from paxlite.data.chat.conversation import ASSISTANT, USER, Turn, text_of
 from paxlite.errors import InputError, gist
+from paxlite.storage.json_values import Json
 
 
 class TemplateError(Exception):
@@ -36,14 +37,14 @@ class Template:
             ) from error
 
     def render(
-        self, turns: Sequence[Turn], tools: list[Any] | None = None, prompts: bool = False
+        self, turns: Sequence[Turn], tools: list[Json] | None = None, prompts: bool = False
     ) -> str:
         """With `prompts`, the text goes on to where the assistant starts its next turn."""
         if not self._takes_parts:
             turns = [turn | {"content": text_of(turn)} for turn in turns]
         return self._render(turns, tools, prompts)
 
-    def _render(self, turns: Sequence[Turn], tools: list[Any] | None, prompts: bool) -> str:
+    def _render(self, turns: Sequence[Turn], tools: list[Json] | None, prompts: bool) -> str:
         try:
             return self._compiled.render(
                 messages=turns, tools=tools, documents=None, add_generation_prompt=prompts
@@ -88,7 +89,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _as_json(
-    value: Any,
+    value: Json,
     ensure_ascii: bool = False,
     indent: int | None = None,
     separators: tuple[str, str] | None = None,

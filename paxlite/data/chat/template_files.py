@@ -3,11 +3,11 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from paxlite.data.tokenizer_files import side_files
 from paxlite.errors import InputError, gist
 from paxlite.storage import hub, text_files
+from paxlite.storage.json_values import Json
 
 CHATML = "chatml"
 DEFAULT, TOOL_USE = "default", "tool_use"  # The second, if there is one, is for rows with tools.
@@ -69,7 +69,7 @@ def of_tokenizer(folder: Path) -> dict[str, str]:
     return {}
 
 
-def _by_name(found: Any) -> dict[str, str]:
+def _by_name(found: Json) -> dict[str, str]:
     if isinstance(found, list):
         found = {entry.get("name"): entry.get("template") for entry in found}
     named = found if isinstance(found, dict) else {DEFAULT: found}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from paxlite.data.tokenizer_files import tokenizer_json as tj
 from paxlite.data.tokenizer_files.side_files import MODEL_CONFIG, SETTINGS, SideFiles, refusal
-from paxlite.data.tokenizer_files.tokenizer_json import Json
+from paxlite.storage.json_values import JsonObject
 
 AS_IT_IS = (
     "To take the tokenizer's file as it is, put it in a folder without a config.json, beside a "
@@ -20,23 +20,23 @@ AS_IT_IS = (
 class TokenizerClass(NamedTuple):
     name: str
     model: str  # The kind that it runs.
-    rebuild: Callable[[Json, SideFiles], Json]
+    rebuild: Callable[[JsonObject, SideFiles], JsonObject]
     named: Mapping[str, str | None]  # Its special tokens, unless a side file names others.
     files: tuple[str, ...] = ()  # Those that it can start from, besides a tokenizer.json.
     frame: tuple[str | None, str | None] | None = None  # The roles that it always puts round text.
 
 
-def _gpt2(source: Json, side: SideFiles) -> Json:
+def _gpt2(source: JsonObject, side: SideFiles) -> JsonObject:
     model = tj.bpe(source["model"]["vocab"], source["model"]["merges"])
     split = tj.byte_level(side.flag("add_prefix_space", False))
     return tj.file(model, pre_tokenizer=split, decoder=tj.byte_level())
 
 
-def _gpt_neox(source: Json, side: SideFiles) -> Json:
+def _gpt_neox(source: JsonObject, side: SideFiles) -> JsonObject:
     return _gpt2(source, side) | {"normalizer": {"type": "NFC"}}
 
 
-def _qwen2(source: Json, side: SideFiles) -> Json:
+def _qwen2(source: JsonObject, side: SideFiles) -> JsonObject:
     words = [
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
         r"[^\r\n\p{L}\p{N}]?\p{L}+",
@@ -51,7 +51,7 @@ def _qwen2(source: Json, side: SideFiles) -> Json:
     return _gpt_neox(source, side) | {"pre_tokenizer": split}
 
 
-def _llama(source: Json, side: SideFiles) -> Json:
+def _llama(source: JsonObject, side: SideFiles) -> JsonObject:
     adds_space = side.flag("add_prefix_space", True)
     scheme = "always" if side.flag("legacy", False) else "first"
     given = source["model"]
@@ -62,7 +62,7 @@ def _llama(source: Json, side: SideFiles) -> Json:
     )
 
 
-def _gemma(source: Json, side: SideFiles) -> Json:
+def _gemma(source: JsonObject, side: SideFiles) -> JsonObject:
     given, unknown = source["model"], _unknown(side, "<unk>")
     model = tj.bpe(
         given["vocab"], given["merges"], unk_token=unknown, fuse_unk=True, byte_fallback=True
@@ -70,7 +70,7 @@ def _gemma(source: Json, side: SideFiles) -> Json:
     return tj.file(model, normalizer=tj.replace(" ", tj.SPACE), decoder=tj.piece_decoder(False))
 
 
-def _unigram(source: Json, unknown_id: int, adds_space: bool) -> Json:
+def _unigram(source: JsonObject, unknown_id: int, adds_space: bool) -> JsonObject:
     model = {"type": "Unigram", "unk_id": unknown_id, "vocab": source["model"]["vocab"]}
     rules = (step for step in tj.steps(source.get("normalizer")) if step["type"] == "Precompiled")
     marks = tj.metaspace("always" if adds_space else "never", split=True)
@@ -78,15 +78,15 @@ def _unigram(source: Json, unknown_id: int, adds_space: bool) -> Json:
     return tj.file(model, normalizer=next(rules, None), pre_tokenizer=split, decoder=marks)
 
 
-def _t5(source: Json, side: SideFiles) -> Json:
+def _t5(source: JsonObject, side: SideFiles) -> JsonObject:
     return _unigram(source, unknown_id=2, adds_space=True)
 
 
-def _xlm_roberta(source: Json, side: SideFiles) -> Json:
+def _xlm_roberta(source: JsonObject, side: SideFiles) -> JsonObject:
     return _unigram(source, unknown_id=3, adds_space=side.flag("add_prefix_space", True))
 
 
-def _bert(source: Json, side: SideFiles) -> Json:
+def _bert(source: JsonObject, side: SideFiles) -> JsonObject:
     model = {
         "type": "WordPiece",
         "unk_token": _unknown(side, "[UNK]"),

@@ -9,15 +9,16 @@ from paxlite.data.tokenizer_files import classes, sentencepiece_json, side_files
 from paxlite.data.tokenizer_files import tokenizer_json as tj
 from paxlite.data.tokenizer_files.classes import AS_IT_IS, QWEN2, T5, TokenizerClass
 from paxlite.data.tokenizer_files.side_files import SideFiles, refusal
-from paxlite.data.tokenizer_files.tokenizer_json import Added, Json
+from paxlite.data.tokenizer_files.tokenizer_json import Added
 from paxlite.errors import InputError
+from paxlite.storage.json_values import JsonObject
 
 logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Resolved:
-    content: Json
+    content: JsonObject
     named: dict[str, str | None]  # The special tokens, by role.
     extra: list[str]  # Those without a role.
     kind: TokenizerClass | None = None
@@ -28,7 +29,7 @@ class Resolved:
 class _Base:
     """A tokenizer before the side files' tokens are added, with those that it proposes itself."""
 
-    content: Json
+    content: JsonObject
     kind: TokenizerClass | None
     named: dict[str, str | None]
     extra: list[Added]
@@ -142,7 +143,7 @@ def _of_sentencepiece(file: Path, side: SideFiles, end_token: str | None) -> _Ba
     return _Base(content, kind, named, extra, numbered, has_frame=False)
 
 
-def _rebuilt(source: Json, kind: TokenizerClass, side: SideFiles, file: Path) -> Json:
+def _rebuilt(source: JsonObject, kind: TokenizerClass, side: SideFiles, file: Path) -> JsonObject:
     if file.name not in ("tokenizer.json", *kind.files):
         raise _misfit(file, kind, f"that class is not made from a {file.name}")
     if (model := tj.model_type(source["model"])) != kind.model:
@@ -154,16 +155,21 @@ def _misfit(file: Path, kind: TokenizerClass, reason: str) -> InputError:
     return refusal(file, f"its side files make it a {kind.name}, and {reason}. {AS_IT_IS}")
 
 
-def _splitting(content: Json) -> list[str]:
+def _splitting(content: JsonObject) -> list[str]:
     parts = content.get("normalizer"), content.get("pre_tokenizer")
     return [step["type"] for part in parts for step in tj.steps(part)]
 
 
-def _say_what_the_class_changes(file: Path, kind: TokenizerClass, old: Json, new: Json) -> None:
+def _say_what_the_class_changes(
+    file: Path, kind: TokenizerClass, old: JsonObject, new: JsonObject
+) -> None:
     if _splitting(old) != _splitting(new):
         logger.info(
             "As in `transformers`, text is split as %s does (%s), not as %s says (%s).",
-            *(kind.name, ", ".join(_splitting(new)), file.name, ", ".join(_splitting(old))),
+            kind.name,
+            ", ".join(_splitting(new)),
+            file.name,
+            ", ".join(_splitting(old)),
         )
 
 
@@ -178,8 +184,8 @@ def _with_sentinels(extra: list[Added], side: SideFiles) -> list[Added]:
 
 
 def _with_numbered(
-    content: Json, numbered: dict[int, Added], with_role: list[Added], file: Path
-) -> Json:
+    content: JsonObject, numbered: dict[int, Added], with_role: list[Added], file: Path
+) -> JsonObject:
     """`transformers` gives these the next free ids, whichever ones the files promise."""
     names = {token.content for token in with_role}
     tokens = [
@@ -199,7 +205,9 @@ def _with_numbered(
     return content
 
 
-def _framed(content: Json, base: _Base, side: SideFiles, names: dict[str, str | None]) -> Json:
+def _framed(
+    content: JsonObject, base: _Base, side: SideFiles, names: dict[str, str | None]
+) -> JsonObject:
     """With the tokens that go before and after each text."""
     if base.kind and base.kind.frame:
         before, after = (names[role] if role else None for role in base.kind.frame)
@@ -216,6 +224,8 @@ def _framed(content: Json, base: _Base, side: SideFiles, names: dict[str, str | 
         logger.warning(
             "%s has add_bos_token = %s, but `transformers` passes over it there, so a text gets "
             "%s start token.",
-            *(side.folder / side_files.SETTINGS, not starts, "a" if starts else "no"),
+            side.folder / side_files.SETTINGS,
+            not starts,
+            "a" if starts else "no",
         )
     return content

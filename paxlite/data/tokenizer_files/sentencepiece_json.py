@@ -6,10 +6,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from paxlite.data.tokenizer_files import tokenizer_json as tj
-from paxlite.data.tokenizer_files.tokenizer_json import SPACE, Added, Json
+from paxlite.data.tokenizer_files.tokenizer_json import SPACE, Added
+from paxlite.storage.json_values import JsonObject
 
 _NEVER = -1e4  # A score so low that any other spelling of the piece wins.
 _PRIVATE_USE = 0x10F000  # Characters from here on mean nothing, and no normalizer touches them.
+
+Message = Any  # A part of SentencePiece's protocol buffer.
 
 
 class Model:
@@ -20,7 +23,7 @@ class Model:
         self._serialized = serialized
         self.processor = sentencepiece.SentencePieceProcessor()
         self.processor.load_from_serialized_proto(serialized)
-        proto: Any = sentencepiece_model_pb2.ModelProto.FromString(serialized)
+        proto: Message = sentencepiece_model_pb2.ModelProto.FromString(serialized)
         self._trainer, self._rules = proto.trainer_spec, proto.normalizer_spec
         self._pieces = proto.pieces
         self.kind: str = self._trainer.ModelType.Name(self._trainer.model_type)
@@ -39,7 +42,7 @@ class Model:
         }
         return {role: piece for role, (index, piece) in roles.items() if index >= 0}
 
-    def faithful(self) -> Json:
+    def faithful(self) -> JsonObject:
         """Gives the ids that SentencePiece gives, if special tokens are not looked for."""
         import sentencepiece
 
@@ -65,7 +68,7 @@ class Model:
         unknown = Added(self._pieces[self._trainer.unk_id].piece)
         return tj.with_added(content, [unknown, *self.controls])
 
-    def without_class(self, is_legacy: bool) -> Json:
+    def without_class(self, is_legacy: bool) -> JsonObject:
         """As `transformers` converts it for a folder that has no class of tokenizer.
 
         A legacy tokenizer puts a space after each special token, and not only before the text.
@@ -80,14 +83,14 @@ class Model:
                 steps.append(tj.replace_matches(rf"\A{SPACE}", 2 * SPACE))
         return self._file(self._model(), steps, splits)
 
-    def for_class(self) -> Json:
+    def for_class(self) -> JsonObject:
         """What a class of `transformers` takes from it. Any piece may be merged, by its place."""
         model = self._model()
         if self.kind == "BPE":
             model["merges"] = list(_merges(model["vocab"]))
         return self._file(model, self._character_rules(), [])
 
-    def _model(self) -> Json:
+    def _model(self) -> JsonObject:
         trainer = self._trainer
         if self.kind == "UNIGRAM":
             vocab = [[p.piece, p.score] for p in self._pieces]
@@ -105,11 +108,11 @@ class Model:
             ignore_merges=bool(self.user_defined),  # No merge makes one, so it is looked up whole.
         )
 
-    def _character_rules(self) -> list[Json]:
+    def _character_rules(self) -> list[JsonObject]:
         table = base64.b64encode(self._rules.precompiled_charsmap).decode()
         return [{"type": "Precompiled", "precompiled_charsmap": table}] if table else []
 
-    def _space_rules(self) -> list[Json]:
+    def _space_rules(self) -> list[JsonObject]:
         if not self._rules.remove_extra_whitespaces:
             return []
         return [tj.replace_matches(r"\A +| +\z", ""), tj.replace_matches(" {2,}", " ")]
@@ -117,12 +120,14 @@ class Model:
     def _longest_symbols_first(self) -> list[str]:
         return sorted(self.user_defined, key=len, reverse=True)
 
-    def _symbol_splits(self) -> list[Json]:
+    def _symbol_splits(self) -> list[JsonObject]:
         if not self.user_defined:
             return []
         return [tj.isolate("|".join(map(re.escape, self._longest_symbols_first())))]
 
-    def _file(self, model: Json, steps: list[Json], splits: list[Json]) -> Json:
+    def _file(
+        self, model: JsonObject, steps: list[JsonObject], splits: list[JsonObject]
+    ) -> JsonObject:
         return tj.file(
             model,
             normalizer=tj.sequence("normalizers", *steps) if steps else None,
@@ -131,7 +136,7 @@ class Model:
         )
 
 
-def _score(piece: Any) -> float:
+def _score(piece: Message) -> float:
     """In a unigram model. A user-defined symbol beats any other spelling, the longest first."""
     if piece.type == piece.USER_DEFINED:
         return 0.1 * (len(piece.piece) - 1)

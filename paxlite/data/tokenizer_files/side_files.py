@@ -5,10 +5,10 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from paxlite.data.tokenizer_files.tokenizer_json import Added, Json
+from paxlite.data.tokenizer_files.tokenizer_json import Added
 from paxlite.errors import InputError, gist
+from paxlite.storage.json_values import Json, JsonObject
 
 SETTINGS = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
@@ -26,7 +26,7 @@ _NOT_IMPLEMENTED = ("auto_map", "fast_tokenizer_files", "fix_mistral_regex", "in
 @dataclasses.dataclass
 class SideFiles:
     folder: Path
-    settings: Json
+    settings: JsonObject
     class_name: str | None = None
     model_type: str | None = None
     # By role. None takes away the token that the class would have.
@@ -48,7 +48,7 @@ class SideFiles:
         files = (self.folder / name for name in (SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS))
         return bool(self.class_name or self.model_type) or any(map(Path.exists, files))
 
-    def flag(self, name: str, default: Any) -> Any:
+    def flag(self, name: str, default: Json) -> Json:
         value = self.settings.get(name)
         if value is not None and not isinstance(value, bool):
             raise refusal(self.folder / SETTINGS, f"its {name} is {value!r}. Make it true or false")
@@ -107,7 +107,7 @@ def _read_class(side: SideFiles) -> None:
             side.model_type = str(model_type)
 
 
-def _take_special_tokens(side: SideFiles, content: Json) -> None:
+def _take_special_tokens(side: SideFiles, content: JsonObject) -> None:
     for key, value in content.items():
         if key in ROLES:
             side.named[key] = None if value is None else _special(value)
@@ -123,18 +123,18 @@ def _take_special_tokens(side: SideFiles, content: Json) -> None:
         side.extra = [*(side.extra or []), *_special_list(extra)]
 
 
-def _special(entry: str | Json) -> Added:
+def _special(entry: str | JsonObject) -> Added:
     return Added.read(entry | {"special": True} if isinstance(entry, dict) else entry)
 
 
-def _special_list(entries: list[str | Json]) -> list[Added]:
+def _special_list(entries: list[str | JsonObject]) -> list[Added]:
     if not isinstance(entries, list):
         raise ValueError(f"{entries!r} is no list of tokens")
     return [_special(entry) for entry in entries]
 
 
 @contextlib.contextmanager
-def opened(file: Path) -> Iterator[Json]:
+def opened(file: Path) -> Iterator[JsonObject]:
     """Its content, or nothing if it is absent. What goes wrong with that is blamed on it."""
     try:
         is_there = file.exists() or file.is_symlink()

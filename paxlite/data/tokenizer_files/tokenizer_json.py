@@ -6,9 +6,9 @@ So a tokenizer is put together here, and the library only runs it.
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Json = dict[str, Any]
+from paxlite.storage.json_values import Json, JsonObject
 
 SPACE = "\u2581"  # SentencePiece's mark for one.
 
@@ -25,7 +25,7 @@ class Added:
     rstrip: bool = False
 
     @classmethod
-    def read(cls, entry: str | Json) -> "Added":
+    def read(cls, entry: str | JsonObject) -> "Added":
         if isinstance(entry, str):
             return cls(entry)
         if not isinstance(entry, dict) or not isinstance(entry.get("content"), str):
@@ -42,12 +42,12 @@ class Frame(NamedTuple):
     after: tuple[int, ...] = ()
 
 
-def file(model: Json, **parts: Json | None) -> Json:
+def file(model: JsonObject, **parts: JsonObject | None) -> JsonObject:
     absent = ["truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder"]
     return {"version": "1.0", "added_tokens": [], **dict.fromkeys(absent), **parts, "model": model}
 
 
-def model_type(model: Json) -> str:
+def model_type(model: JsonObject) -> str:
     """Early files leave it to be told from the fields."""
     if "type" in model:
         return model["type"]
@@ -58,7 +58,7 @@ def model_type(model: Json) -> str:
     return "WordPiece" if "max_input_chars_per_word" in model else "WordLevel"
 
 
-def ids(content: Json) -> dict[str, int]:
+def ids(content: JsonObject) -> dict[str, int]:
     """Of the model's tokens and the added ones."""
     vocab = content["model"]["vocab"]
     if isinstance(vocab, list):
@@ -66,7 +66,7 @@ def ids(content: Json) -> dict[str, int]:
     return vocab | {token["content"]: token["id"] for token in content["added_tokens"]}
 
 
-def with_added(content: Json, tokens: Sequence[Added]) -> Json:
+def with_added(content: JsonObject, tokens: Sequence[Added]) -> JsonObject:
     """A token keeps the id that it has, or takes the next.
 
     A later entry for it replaces an earlier one, except that a special token stays special.
@@ -87,7 +87,7 @@ def with_added(content: Json, tokens: Sequence[Added]) -> Json:
     return content | {"added_tokens": sorted(entries.values(), key=lambda entry: entry["id"])}
 
 
-def steps(part: Json | None) -> Iterator[Json]:
+def steps(part: JsonObject | None) -> Iterator[JsonObject]:
     """Those of a normalizer, a pre-tokenizer or a post-processor, with sequences opened."""
     if part is None:
         return
@@ -99,7 +99,7 @@ def steps(part: Json | None) -> Iterator[Json]:
             yield from steps(inner)
 
 
-def frame(content: Json) -> Frame:
+def frame(content: JsonObject) -> Frame:
     before: list[int] = []
     after: list[int] = []
     for step in steps(content.get("post_processor")):
@@ -112,17 +112,17 @@ def frame(content: Json) -> Frame:
     return Frame(tuple(before), tuple(after))
 
 
-def _template_ids(step: Json, where: slice) -> list[int]:
+def _template_ids(step: JsonObject, where: slice) -> list[int]:
     names = [item["SpecialToken"]["id"] for item in step["single"][where]]
     return [token for name in names for token in step["special_tokens"][name]["ids"]]
 
 
-def with_frame(content: Json, before: str | None, after: str | None) -> Json:
+def with_frame(content: JsonObject, before: str | None, after: str | None) -> JsonObject:
     """Each text gets these tokens round it, in place of any others."""
     if not before and not after:
         return content | {"post_processor": None}
 
-    def framed(text: str) -> list[Json]:
+    def framed(text: str) -> list[JsonObject]:
         items = [("SpecialToken", before), ("Sequence", text), ("SpecialToken", after)]
         return [{kind: {"id": name, "type_id": 0}} for kind, name in items if name]
 
@@ -137,39 +137,39 @@ def with_frame(content: Json, before: str | None, after: str | None) -> Json:
     return content | {"post_processor": template}
 
 
-def bpe(vocab: dict[str, int], merges: list[Any], **options: Any) -> Json:
+def bpe(vocab: dict[str, int], merges: list[Json], **options: Json) -> JsonObject:
     return {"type": "BPE", **options, "vocab": vocab, "merges": merges}
 
 
-def sequence(kind: str, *parts: Json) -> Json:
+def sequence(kind: str, *parts: JsonObject) -> JsonObject:
     return {"type": "Sequence", kind: list(parts)}
 
 
-def replace(text: str, by: str) -> Json:
+def replace(text: str, by: str) -> JsonObject:
     return {"type": "Replace", "pattern": {"String": text}, "content": by}
 
 
-def replace_matches(expression: str, by: str) -> Json:
+def replace_matches(expression: str, by: str) -> JsonObject:
     return {"type": "Replace", "pattern": {"Regex": expression}, "content": by}
 
 
-def isolate(expression: str) -> Json:
+def isolate(expression: str) -> JsonObject:
     pattern = {"Regex": expression}
     return {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
 
 
-def byte_level(add_prefix_space: bool = False, use_regex: bool = True) -> Json:
+def byte_level(add_prefix_space: bool = False, use_regex: bool = True) -> JsonObject:
     options = {"add_prefix_space": add_prefix_space, "trim_offsets": True, "use_regex": use_regex}
     return {"type": "ByteLevel"} | options
 
 
-def metaspace(prepend_scheme: str, split: bool) -> Json:
+def metaspace(prepend_scheme: str, split: bool) -> JsonObject:
     options = {"replacement": SPACE, "prepend_scheme": prepend_scheme, "split": split}
     return {"type": "Metaspace"} | options
 
 
-def piece_decoder(drops_first_space: bool) -> Json:
-    parts: list[Json] = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+def piece_decoder(drops_first_space: bool) -> JsonObject:
+    parts: list[JsonObject] = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if drops_first_space:
         parts.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return sequence("decoders", *parts)

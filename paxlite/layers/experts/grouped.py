@@ -6,7 +6,7 @@ split of a backward pass and the planner see one product, whatever the kernel is
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,12 @@ from jax.sharding import PartitionSpec
 
 from paxlite import jaxprs
 from paxlite.hardware.sharding import on_each_device
+from paxlite.jaxprs import Aval
 from paxlite.layers import eight_bits
 from paxlite.layers.derivatives import Arrays, mapped_axis_first, with_backward
 from paxlite.layers.eight_bits import ProductDtype, Scaled
 from paxlite.layers.experts.ways import Ways
+from paxlite.trees import Tree
 
 
 class GroupedKernel(abc.ABC):
@@ -143,7 +145,7 @@ def _run(
     return kernel.weight_gradient(a, b, sizes_E)
 
 
-def _result_type(a: Any, b: Any, sizes_E: Any, *, kernel: GroupedKernel, gives: Side) -> Any:
+def _result_type(a: Aval, b: Aval, sizes_E: Aval, *, kernel: GroupedKernel, gives: Side) -> Aval:
     dtype = eight_bits.sums_dtype(a.dtype)
     if gives == "y":
         return a.update(shape=(*a.shape[:-1], b.shape[-1]), dtype=dtype)
@@ -152,7 +154,9 @@ def _result_type(a: Any, b: Any, sizes_E: Any, *, kernel: GroupedKernel, gives: 
     return jax.core.ShapedArray((*sizes_E.shape, a.shape[-1], b.shape[-1]), dtype)
 
 
-def _transpose(d_result: Any, *operands: Any, kernel: GroupedKernel, gives: Side) -> list[Any]:
+def _transpose(
+    d_result: Tree, *operands: Tree, kernel: GroupedKernel, gives: Side
+) -> list[jax.Array | None]:
     *pair, sizes_E = operands
     given = dict(zip((side for side in _SIDES if side != gives), pair, strict=True))
     known = given | {gives: ad.instantiate_zeros(d_result)}
@@ -163,7 +167,9 @@ def _transpose(d_result: Any, *operands: Any, kernel: GroupedKernel, gives: Side
     return [gradient(s) if ad.is_undefined_primal(x) else None for s, x in given.items()] + [None]
 
 
-def _batch(operands: Arrays, axes: tuple[int | None, ...], **parameters: Any) -> Any:
+def _batch(
+    operands: Arrays, axes: tuple[int | None, ...], **parameters: object
+) -> tuple[jax.Array, int]:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     return _product_p.bind(*mapped_axis_first(operands, axes, size), **parameters), 0
 

@@ -57,9 +57,8 @@ class Router(nn.Module):
         D, E = x_BTD.shape[-1], self.num_experts
         kernel_DE = self.param("kernel", matrix_init(self.init_std, "width", None), (D, E))
         logits_BTE = jnp.dot(x_BTD.astype(jnp.float32), kernel_DE, precision="highest")
-        scores_BTE = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}[self.scoring](
-            logits_BTE
-        )
+        score = jax.nn.softmax if self.scoring == "softmax" else jax.nn.sigmoid
+        scores_BTE = score(logits_BTE)
 
         bias_E = 0 if self.bias_rate is None else self.param(_BIAS, nn.initializers.zeros, (E,))
         best_BTC = self._best(jax.lax.stop_gradient(scores_BTE + bias_E))
@@ -126,19 +125,22 @@ class Router(nn.Module):
             raise InputError(
                 f"EXPERTS_PER_TOKEN is {choices}, but NUM_EXPERTS is only {experts}. A token "
                 "chooses each expert once at most: choose fewer, or add experts.",
-                *("EXPERTS_PER_TOKEN", "NUM_EXPERTS"),
+                "EXPERTS_PER_TOKEN",
+                "NUM_EXPERTS",
             )
         if experts % groups:
             raise InputError(
                 f"Experts.num_groups is {groups}, which does not divide NUM_EXPERTS, {experts}. "
                 "Give each group the same number of experts.",
-                *("Experts.num_groups", "NUM_EXPERTS"),
+                "Experts.num_groups",
+                "NUM_EXPERTS",
             )
         if self.groups_per_token > groups:
             raise InputError(
                 f"Experts.groups_per_token is {self.groups_per_token}, but Experts.num_groups is "
                 f"only {groups}. Cut the experts into more groups, or choose within fewer.",
-                *("Experts.groups_per_token", "Experts.num_groups"),
+                "Experts.groups_per_token",
+                "Experts.num_groups",
             )
         fewest = -(-choices * groups // experts)
         if self.groups_per_token < fewest:
@@ -146,7 +148,9 @@ class Router(nn.Module):
                 f"Experts.groups_per_token is {self.groups_per_token}, but a token chooses "
                 f"{choices} experts (EXPERTS_PER_TOKEN), and Experts.num_groups is {groups}, with "
                 f"{experts // groups} in each. Give from {fewest} to {groups}, or None for all.",
-                *("Experts.groups_per_token", "Experts.num_groups", "EXPERTS_PER_TOKEN"),
+                "Experts.groups_per_token",
+                "Experts.num_groups",
+                "EXPERTS_PER_TOKEN",
             )
 
 

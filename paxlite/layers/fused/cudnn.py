@@ -8,7 +8,7 @@ backward pass too. In shapes, `t` counts a band's queries and `s` the keys that 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from paxlite.layers.blockwise import BlockwiseAttention
 from paxlite.layers.fused import stand_in
 from paxlite.layers.fused.kernel import FusedKernel, Kernel, Problem, first_keys
 from paxlite.policy import CONTEXT_STATISTICS
+from paxlite.trees import Tree, TreeFunction
 
 Arrays = tuple[jax.Array, ...]
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None], jax.Array]
@@ -79,7 +80,9 @@ class CudnnAttention(FusedKernel):
 def _call(is_causal: bool, window: int | None) -> Attend:
     def by_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None) -> jax.Array:
         return jax.nn.dot_product_attention(
-            *(q, k, v),
+            q,
+            k,
+            v,
             mask=mask,
             is_causal=is_causal,
             local_window_size=(window - 1, 0) if window else None,
@@ -107,7 +110,9 @@ class _Band(NamedTuple):
     def keys(self) -> slice:
         return slice(self.first_key, self.stop)
 
-    def vjp(self, q: jax.Array, k: jax.Array, v: jax.Array, first_BT: jax.Array, after: Any) -> Any:
+    def vjp(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, first_BT: jax.Array, after: Tree
+    ) -> tuple[jax.Array, "_Pullback"]:
         """Its context, and its pullback. Its mask is made no sooner than the arrays `after`.
 
         Without that tie, every band's mask could be made at once, or lifted out of a scan.
@@ -126,7 +131,7 @@ class _Band(NamedTuple):
 class _Pullback(NamedTuple):
     """JAX has no public way to cuDNN's backward pass, but a pullback is a tree of its operands."""
 
-    function: Any
+    function: TreeFunction
     qkv: Arrays
 
     def statistics(self) -> jax.Array:
@@ -167,12 +172,12 @@ def _forward(bands: tuple[_Band, ...], *inputs: jax.Array) -> tuple[jax.Array, A
     return context_BTNH, (*inputs, context_BTNH, checkpoint_name(log_total_BNT, CONTEXT_STATISTICS))
 
 
-def _backward(bands: tuple[_Band, ...], residuals: Arrays, d_context: jax.Array) -> Any:
+def _backward(bands: tuple[_Band, ...], residuals: Arrays, d_context: jax.Array) -> Tree:
     @_folding_vmaps
     def every_band(*arrays: jax.Array) -> Arrays:
         q, k, v, first_BT, context_BTNH, log_total_BNT, d_context_BTNH = arrays
         dqs, dk, dv = [], jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)
-        latest: Any = d_context_BTNH
+        latest: Tree = d_context_BTNH
         for band in bands:
             _, pullback = band.vjp(q, k, v, first_BT, after=latest)
             saved = context_BTNH[:, band.queries], log_total_BNT[:, :, band.queries]
@@ -195,7 +200,7 @@ def _folding_vmaps(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
     folding = jax.custom_batching.custom_vmap(function)
 
     @folding.def_vmap
-    def rule(size: int, are_mapped: list[bool], *arrays: jax.Array) -> Any:
+    def rule(size: int, are_mapped: list[bool], *arrays: jax.Array) -> Tree:
         rows = []
         for x, is_mapped in zip(arrays, are_mapped, strict=True):
             x = x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))

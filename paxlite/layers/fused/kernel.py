@@ -4,7 +4,7 @@ import abc
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from paxlite.hardware.mesh import Shape
 from paxlite.layers.choosing import AcceleratorKernel, name_of, target
 from paxlite.layers.context import shared_kv_heads
 from paxlite.policy import CONTEXT_STATISTICS
+from paxlite.trees import Tree
 
 
 class Kernel(Protocol):
@@ -128,7 +129,7 @@ def with_named_residuals(attend: Callable[..., jax.Array]) -> Callable[..., jax.
     they are.
     """
 
-    def forward(*args: Any) -> Any:
+    def forward(*args: Tree) -> Tree:
         context, pullback = jax.vjp(attend, *args)
         context, inputs = checkpoint_name(context, "context"), jax.tree.leaves(args)
 

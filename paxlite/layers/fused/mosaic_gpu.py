@@ -6,7 +6,6 @@ nor the kernel, so `setup.cfg` pins its version, and only this file imports thos
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +48,7 @@ class MosaicGpuAttention(FusedKernel):
         return with_named_residuals(attend)(q, k, v, first_keys(segment_ids, problem.window))
 
 
-def options(first_BT: jax.Array, soft_cap: float | None) -> dict[str, Any]:
+def options(first_BT: jax.Array, soft_cap: float | None) -> dict[str, object]:
     """What any of Tokamax's attentions takes besides q, k and v."""
     from tokamax._src.ops.attention import base
 

@@ -9,7 +9,8 @@ import optax
 import pytest
 from optax import contrib
 
-from paxlite.config import names, optimizer_check
+from paxlite.checks import optimizer as optimizer_check
+from paxlite.config import names
 from paxlite.errors import InputError
 from paxlite.optimizer.groups import NO_EXPERTS
 from paxlite.optimizer.rule import Optimizer

@@ -1,105 +1,27 @@
-"""Checks that the parts of an experiment fit one another. Nothing is compiled."""
+"""Checks that the model, the batch and the schedule fit the mesh."""
 
 import logging
-from collections.abc import Callable
-from typing import Any
 
-import flax.linen as nn
-
-from paxlite.checkpoints import identity
-from paxlite.config import group_check, lora_check, optimizer_check, sharding_check
-from paxlite.errors import INT32_MAX, InputError, blamed_on_input
+from paxlite.checks import sharding
+from paxlite.errors import INT32_MAX, InputError
 from paxlite.experiment import Experiment
 from paxlite.hardware import accelerators
 from paxlite.hardware.mesh import Shape
-from paxlite.layers import Experts, FeedForward, remat
+from paxlite.layers import Experts, FeedForward
 from paxlite.layers.attention import SelfAttention
-from paxlite.layers.loss import Z_LOSS
-from paxlite.layers.traced import TracedBlock
-from paxlite.stages import trainee
 from paxlite.stages.pipelining import work_of
 
 logger = logging.getLogger(__name__)
 
 _MESH = ("ICI_MESH_SHAPE", "DCN_MESH_SHAPE")
-_BLOCKS = ("BLOCK", "FIRST_BLOCKS")
-
-# What a module can say of itself.
-_STATEMENTS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "product_weights": (
-        lambda names: isinstance(names, tuple | list | set | frozenset),
-        "an attribute or a property that lists names of weights, as in `('kernel',)`",
-    ),
-    "used_share": (
-        lambda share: isinstance(share, int | float) and 0 < share <= 1,
-        "an attribute or a property that gives a number above 0, and 1 at most",
-    ),
-    "mixing_flops": (callable, "a method that takes the rows' length and the width"),
-}
 
 
-def check_model(experiment: Experiment) -> None:
-    """Traces the blocks and the optimizer, which may be the user's own code."""
-    model, plain = experiment.model, experiment.model.without_adapters()
-    for block in plain.distinct_blocks:
-        _check_block(block, experiment)
-    with blamed_on_input("tracing the embedding and the head", "NORM"):
-        trainee.owners(plain)
-    lora_check.check(experiment)
-    with blamed_on_input("describing the model for its checkpoints", *_BLOCKS):
-        identity.describe(model)
-    special = trainee.expert_weights(model)
-    group_check.check(experiment.optimizer, trainee.owners(model), special, bool(model.lora))
-    optimizer_check.check(experiment.optimizer, trainee.trainable(model), special)
-
-    blocks = " or ".join(dict.fromkeys(block.name for block in model.distinct_blocks))
-    with blamed_on_input(f"tracing {blocks}'s gradient", *_BLOCKS):
-        policies = [chunk.policy for chunk in experiment.layout.chunks]
-    remat.check_names(policies, blocks, lambda: model.checkpoint_names(training=True))
-    _check_offload(experiment)
-
-
-def _check_block(block: TracedBlock, experiment: Experiment) -> None:
-    with blamed_on_input(f"tracing {block.name}", *_BLOCKS):
-        sown = block.sown_names
-        block.checkpoint_names(training=True)
-    if experiment.data.eval_files:
-        doing = f"tracing {block.name} for evaluation, with deterministic=True"
-        with blamed_on_input(doing, *_BLOCKS):
-            block.checkpoint_names(training=False)
-    sharding_check.check_axis_counts(block.shapes)
-    for module in block.trace.owners.values():
-        _check_statements(module)
-    if experiment.model.z_loss and Z_LOSS in sown:
-        raise InputError(
-            f"{block.name} sows {Z_LOSS}, which is also the name of the loss that Z_LOSS adds. "
-            "Sow it by another name.",
-            *("Z_LOSS", *_BLOCKS),
-        )
-
-
-def _check_statements(module: nn.Module) -> None:
-    for name, (is_fit, wanted) in _STATEMENTS.items():
-        if hasattr(module, name) and not is_fit(getattr(module, name)):
-            raise InputError(f"{type(module).__name__}.{name} must be {wanted}.", *_BLOCKS)
-
-
-def _check_offload(experiment: Experiment) -> None:
-    offload, layout = experiment.optimizer.offload, experiment.layout
-    if isinstance(offload, tuple) and not len(offload) == layout.num_meshes == layout.num_stages:
-        raise InputError(
-            f"OFFLOAD_OPTIMIZER is {list(offload)}, with NUM_STAGES {layout.num_stages}. Give "
-            "True or False, or under any schedule but 'spmd', one of them for each stage.",
-            "OFFLOAD_OPTIMIZER",
-        )
-
-
-def check_mesh(experiment: Experiment, device_count: int | None) -> None:
+def check(experiment: Experiment, device_count: int | None) -> None:
     """Checks that the batch and the model divide over the mesh."""
     shape = experiment.mesh_shape(device_count)
     _check_sizes(experiment, shape.total)
     _check_batch(experiment, shape.total)
-    sharding_check.check(experiment, shape.total)
+    sharding.check(experiment, shape.total)
     _check_schedule(experiment)
     _check_slice(experiment, shape.ici)
 
@@ -108,7 +30,7 @@ def check_axes(experiment: Experiment) -> None:
     """The part of that which is about the model alone."""
     mesh = experiment.mesh_shape().total
     _check_sizes(experiment, mesh)
-    sharding_check.check(experiment, mesh)
+    sharding.check(experiment, mesh)
 
 
 def _check_sizes(experiment: Experiment, mesh: Shape) -> None:
@@ -140,7 +62,8 @@ def _check_expert_axis(experiment: Experiment, mesh: Shape) -> None:
             raise InputError(
                 f"NUM_EXPERTS is {count}, which the mesh's expert axis, {mesh.expert}, does not "
                 f"divide. Make it a multiple of {mesh.expert}, or change the axis.",
-                *("NUM_EXPERTS", *_MESH),
+                "NUM_EXPERTS",
+                *_MESH,
             )
 
 
@@ -150,20 +73,24 @@ def _check_length(length: int, mesh: Shape) -> None:
             f"MAX_SEQ_LEN is {length}, which the mesh's context axis, {mesh.context}, does not "
             f"divide. Make it a multiple of {mesh.context}, such as "
             f"{length + -length % mesh.context}, or change the axis.",
-            *("MAX_SEQ_LEN", *_MESH),
+            "MAX_SEQ_LEN",
+            *_MESH,
         )
 
 
 def _check_heads(heads: int, mesh: Shape) -> None:
     own = heads // mesh.model
     if own % mesh.context:
-        by_model = f", and the model axis, {mesh.model}, leaves {own} on a device"
+        by_model = ""
+        if mesh.model > 1:
+            by_model = f", and the model axis, {mesh.model}, leaves {own} on a device"
         sizes = ", ".join(str(n) for n in range(1, own + 1) if own % n == 0)
         raise InputError(
-            f"NUM_HEADS is {heads}{by_model * (mesh.model > 1)}, which the mesh's context axis, "
+            f"NUM_HEADS is {heads}{by_model}, which the mesh's context axis, "
             f"{mesh.context}, does not divide. Attention gives each of its devices whole heads: "
             f"make the axis one of {sizes}.",
-            *("NUM_HEADS", *_MESH),
+            "NUM_HEADS",
+            *_MESH,
         )
 
 
@@ -174,7 +101,8 @@ def _check_slice(experiment: Experiment, ici: Shape) -> None:
         logger.warning(
             "The TPU compiler cannot divide a v5e slice of %d chips among stages. Give each stage "
             "a slice, with DCN_MESH_SHAPE = {'stage': %d}, or use PIPELINE_SCHEDULE 'spmd'.",
-            *(ici.size, experiment.pipelining.num_stages),
+            ici.size,
+            experiment.pipelining.num_stages,
         )
 
 
@@ -188,7 +116,10 @@ def _check_schedule(experiment: Experiment) -> None:
         logger.warning(
             "With NUM_MICROBATCHES %d, each of the %d stages idles for %.0f%% of a step. "
             "With %d it would be under 20%%.",
-            *(microbatches, stages, 100 * idle, 4 * stages),
+            microbatches,
+            stages,
+            100 * idle,
+            4 * stages,
         )
 
 
@@ -200,13 +131,15 @@ def _check_batch(experiment: Experiment, mesh: Shape) -> None:
     if rows > INT32_MAX:
         raise InputError(f"{macro} gives {rows} rows. Give {INT32_MAX} at most.", macro)
     if rows % unit:
-        by_experts = f" times expert {mesh.expert}" * (mesh.expert > 1)
+        by_experts = f" times expert {mesh.expert}" if mesh.expert > 1 else ""
         raise InputError(
             f"{macro} gives {rows} rows, which do not divide into NUM_MICROBATCHES "
             f"{microbatches} times replica {mesh.replica} times data {mesh.data}{by_experts}. "
             f"Make the batch a multiple of {unit}, such as {unit * (rows // unit + 1)}, or cut it "
             "into fewer.",
-            *(macro, "NUM_MICROBATCHES", *_MESH),
+            macro,
+            "NUM_MICROBATCHES",
+            *_MESH,
         )
 
 
@@ -215,5 +148,6 @@ def _check_model_axis(mesh: Shape, macro: str, size: int) -> None:
         raise InputError(
             f"{macro} is {size}, which the mesh's model axis, {mesh.model}, does not divide. "
             f"Make it a multiple of {mesh.model}, or change the axis.",
-            *(macro, *_MESH),
+            macro,
+            *_MESH,
         )

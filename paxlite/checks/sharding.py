@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -12,6 +12,7 @@ from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 from paxlite.hardware import sharding
 from paxlite.hardware.mesh import Shape
+from paxlite.trees import Shapes, Weights
 
 _SPLITTING = (*sharding.FSDP_AXES, "model")  # The mesh axes that split a stage's weights.
 
@@ -23,7 +24,7 @@ class _Weight(NamedTuple):
     why: str
 
 
-def check_axis_counts(layer: Any) -> None:
+def check_axis_counts(layer: Weights) -> None:
     """Refuses a weight whose annotation fits it on no mesh."""
     for name, weight in _named("layers", layer):
         if sharding.is_annotated(weight) and len(weight.names) != weight.value.ndim:
@@ -54,7 +55,10 @@ def check(experiment: Experiment, mesh: Shape) -> None:
         f"bytes of weights on a device of stage {stage}, a perfect split would save {worst:.1%}, "
         f"but SHARDING_TOLERANCE is {tolerance:g}. To blame:{listed}\nChoose axes that divide "
         f"these sizes, or set SHARDING_TOLERANCE = {math.ceil(worst * 1000) / 1000:g}.",
-        *("SHARDING_TOLERANCE", "ICI_MESH_SHAPE", "DCN_MESH_SHAPE", "NUM_DEVICES"),
+        "SHARDING_TOLERANCE",
+        "ICI_MESH_SHAPE",
+        "DCN_MESH_SHAPE",
+        "NUM_DEVICES",
     )
 
 
@@ -72,7 +76,7 @@ def _stages(experiment: Experiment, mesh: Shape) -> dict[int, list[_Weight]]:
     return stages
 
 
-def _named(unit: str, shapes: Any) -> Iterator[tuple[str, Any]]:
+def _named(unit: str, shapes: Shapes) -> Iterator[tuple[str, Weights]]:
     """Each weight, with its annotation if it has one, and how a message names it."""
     is_boxed = lambda weight: isinstance(weight, nn.Partitioned)
     for path, weight in jax.tree.leaves_with_path(shapes, is_leaf=is_boxed):
@@ -80,11 +84,11 @@ def _named(unit: str, shapes: Any) -> Iterator[tuple[str, Any]]:
         yield f"{unit}/{where} {list(_unboxed(weight).shape)}", weight
 
 
-def _unboxed(weight: Any) -> jax.ShapeDtypeStruct:
+def _unboxed(weight: Weights) -> jax.ShapeDtypeStruct:
     return weight.value if isinstance(weight, nn.Partitioned) else weight
 
 
-def _check_split_once(name: str, weight: Any, mesh: Shape) -> None:
+def _check_split_once(name: str, weight: Weights, mesh: Shape) -> None:
     splits = jax.tree.leaves(tuple(sharding.weight_spec(weight, mesh._asdict())))
     for axis in _SPLITTING:
         if splits.count(axis) > 1:
@@ -92,29 +96,27 @@ def _check_split_once(name: str, weight: Any, mesh: Shape) -> None:
                 f"the weight {name} is annotated {weight.names}, which asks the mesh's {axis} "
                 f"axis, {getattr(mesh, axis)}, to split {splits.count(axis)} of its axes. It can "
                 "split one: annotate the others with None.",
-                *("BLOCK", "ICI_MESH_SHAPE", "DCN_MESH_SHAPE"),
+                "BLOCK",
+                "ICI_MESH_SHAPE",
+                "DCN_MESH_SHAPE",
             )
 
 
-def _weights(unit: str, shapes: Any, copies: int, mesh: Shape) -> Iterator[_Weight]:
+def _weights(unit: str, shapes: Shapes, copies: int, mesh: Shape) -> Iterator[_Weight]:
     sizes = mesh._asdict()
     for name, weight in _named(unit, shapes):
         _check_split_once(name, weight, mesh)
         value = _unboxed(weight)
         used = sharding.axes_of(sharding.weight_spec(weight, sizes))
-        meant = {
-            a for name in getattr(weight, "names", ()) for a in sharding.MESH_AXES_OF.get(name, ())
-        }
-        reasons = [
-            f"{axis}, {sizes[axis]}, "
-            + (
-                "does not divide it"
-                if axis in (meant or sharding.FSDP_AXES)
-                else "is not among its axes"
-            )
-            for axis in _SPLITTING
-            if sizes[axis] > 1 and axis not in used
-        ]
+        unused = (axis for axis in _SPLITTING if sizes[axis] > 1 and axis not in used)
+        reasons = [f"{axis}, {sizes[axis]}, {_why_unused(axis, weight)}" for axis in unused]
         whole = copies * value.size * value.dtype.itemsize
         held = whole / math.prod(sizes[axis] for axis in used)
         yield _Weight(name, held, held - whole / (mesh.fsdp_ways * mesh.model), "; ".join(reasons))
+
+
+def _why_unused(axis: str, weight: Weights) -> str:
+    names = getattr(weight, "names", ())
+    meant = {each for name in names for each in sharding.MESH_AXES_OF.get(name, ())}
+    is_meant = axis in (meant or sharding.FSDP_AXES)
+    return "does not divide it" if is_meant else "is not among its axes"

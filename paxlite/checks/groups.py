@@ -8,10 +8,10 @@ from paxlite import trees
 from paxlite.errors import InputError
 from paxlite.layers import lora
 from paxlite.layers.embedding import TABLE
-from paxlite.layers.stack import Weights
 from paxlite.optimizer import groups, weight_decay
 from paxlite.optimizer.groups import ExpertWeights, Group
 from paxlite.optimizer.rule import Optimizer
+from paxlite.trees import Weights
 
 _FROZEN, _GROUPS = "FROZEN", "PARAMETER_GROUPS"
 _BASE = "the base that LORA_RANK freezes"

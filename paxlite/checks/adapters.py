@@ -1,6 +1,6 @@
 """Refuses settings for adapters that would have no effect."""
 
-from paxlite.config import group_check
+from paxlite.checks import groups
 from paxlite.errors import InputError
 from paxlite.experiment import Experiment
 
@@ -29,12 +29,13 @@ def check(experiment: Experiment) -> None:
     if not kernels:
         raise InputError(
             f"LORA_RANK is {model.lora.rank}, but no block has a projection to adapt. {_WHICH}.",
-            *("LORA_RANK", "BLOCK"),
+            "LORA_RANK",
+            "BLOCK",
         )
     if not model.lora.expressions:
         raise InputError("LORA_TARGETS is []. Give an expression, or None for all.", "LORA_TARGETS")
     for expression in model.lora.expressions:
-        if not any(map(group_check.compiled("LORA_TARGETS", expression).search, kernels)):
+        if not any(map(groups.compiled("LORA_TARGETS", expression).search, kernels)):
             one_of_each = {path.split("/", 2)[2]: path for path in reversed(kernels)}
             raise InputError(
                 f"LORA_TARGETS has {expression!r}, which matches no weight that can take an "

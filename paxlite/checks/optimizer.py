@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,12 @@ from jax.extend.core import JaxprEqn, primitives
 
 from paxlite import jaxprs, trees
 from paxlite.errors import InputError, blamed_on_input
-from paxlite.layers.stack import Weights, take
+from paxlite.layers.stack import take
 from paxlite.optimizer import shadows, weight_decay
 from paxlite.optimizer.factories import Decay
 from paxlite.optimizer.groups import ExpertWeights, Group
 from paxlite.optimizer.rule import Optimizer, Rule
+from paxlite.trees import Tree, Weights
 
 logger = logging.getLogger(__name__)
 
@@ -157,7 +158,7 @@ class _Trial:
         with _without_absls_log():  # `lookahead` complains there, before it can be refused.
             return jax.eval_shape(self.rule.init, self.weights, _RATE)
 
-    def states(self, state_type: type) -> list[Any]:
+    def states(self, state_type: type) -> list[optax.OptState]:
         """The parts of the state that have this type, at any depth."""
         return list(_nodes(self.state, state_type))
 
@@ -165,7 +166,9 @@ class _Trial:
     def sources_of_changes(self) -> _Sources:
         """Of the second update, since an estimate that one makes may show only in the next."""
 
-        def second_changes(rate: jax.Array, gradients: Any, weights: Any, state: Any) -> Any:
+        def second_changes(
+            rate: jax.Array, gradients: Weights, weights: Weights, state: optax.OptState
+        ) -> dict[str, jax.Array]:
             _, state = self.rule.update(gradients, state, weights, rate)
             own = self.rule.own_update(gradients, state, weights, rate)
             return trees.by_name(own.changes)
@@ -190,7 +193,9 @@ class _Trial:
     def _decays(self) -> bool:
         """Whether a matrix's step depends on its entries. LAMB's depends only on their norm."""
 
-        def steps(rate: jax.Array, gradients: Any, weights: Any, state: Any) -> Any:
+        def steps(
+            rate: jax.Array, gradients: Weights, weights: Weights, state: optax.OptState
+        ) -> dict[str, jax.Array]:
             return self.rule.own_update(gradients, state, weights, rate).steps()
 
         sources = self._sources(steps, _reduces)
@@ -198,7 +203,7 @@ class _Trial:
         return any(_Source("weight", name) in sources[name] for name in matrices)
 
     def _sources(
-        self, function: Callable[..., dict[str, Any]], stops: Callable[[JaxprEqn], bool]
+        self, function: Callable[..., dict[str, jax.Array]], stops: Callable[[JaxprEqn], bool]
     ) -> _Sources:
         trace = jax.make_jaxpr(function, return_shape=True)
         traced, results = trace(_RATE, self.weights, self.weights, self.state)
@@ -221,7 +226,7 @@ def _without_absls_log() -> Iterator[None]:
         absl.removeFilter(drop)
 
 
-def _nodes(tree: Any, node_type: type) -> Iterator[Any]:
+def _nodes(tree: Tree, node_type: type) -> Iterator[Tree]:
     if isinstance(tree, node_type):
         yield tree
     children = jax.tree.leaves(tree, is_leaf=lambda node: node is not tree)
