@@ -66,11 +66,14 @@ def use_no_accelerator() -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
-def avoid_cached_collectives(meshes: Sequence[Mesh]) -> None:
-    """Turns JAX's persistent compilation cache off where it would hang the run.
+def share_program_cache(meshes: Sequence[Mesh]) -> None:
+    """Has the first process of each stage write the persistent compilation cache.
 
     On CPU, a collective never ends if one process has loaded its program from the cache and another
-    has compiled it. Only process 0 writes the cache, so that is what a second start does.
+    has compiled it. So where a stage spans processes there, the cache is turned off.
     """
+    firsts = {min(device.process_index for device in mesh.devices.flat) for mesh in meshes}
     if jax.default_backend() == "cpu" and any(mesh.is_multi_process for mesh in meshes):
         jax.config.update("jax_enable_compilation_cache", False)
+    elif jax.process_index() in firsts - {0}:  # JAX lets process 0 write as it is.
+        program_cache.write_from_this_process()

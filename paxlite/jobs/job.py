@@ -68,7 +68,7 @@ class Job:
     def executor(self) -> Executor:
         trainee, settings = self.experiment.trainee, self.experiment.pipelining
         executor = Executor(trainee, settings, self.grid, self.compiler_options)
-        backend.avoid_cached_collectives(executor.meshes)
+        backend.share_program_cache(executor.meshes)
         return executor
 
     @functools.cached_property

@@ -1,7 +1,8 @@
-"""JAX's persistent compilation cache, made to heal.
+"""JAX's persistent compilation cache, made to heal and to serve every stage.
 
 JAX writes an entry in place and never writes over one. So an entry that a kill or a full disk cuts
-short would be compiled again, with a warning, at every start. It has no public way to drop one.
+short would be compiled again, with a warning, at every start. And it lets only process 0 write,
+since it expects all processes to compile the same programs. It has no public way round either.
 """
 
 import contextlib
@@ -9,13 +10,14 @@ import glob
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 from etils import epath
-from jax._src import compilation_cache
+from jax._src import compilation_cache, compiler
+from jax._src.lib import xla_client
 
 from paxlite.errors import gist
 
@@ -50,12 +52,33 @@ def use(folder: Path) -> None:
         compilation_cache.put_executable_and_time = healer.write
 
 
+def write_from_this_process() -> None:
+    compiler._cache_write = _offer
+
+
+def _offer(
+    cache_key: str,
+    compile_time_secs: float,
+    module_name: str,
+    backend: xla_client.Client,
+    executable: xla_client.LoadedExecutable,
+    host_callbacks: Sequence[object] = (),  # Given only by a JAX that cannot store them.
+) -> None:
+    """Keeps a program by JAX's rules, but for the one on who may write."""
+    least = jax.config.values["jax_persistent_cache_min_compile_time_secs"]
+    if compile_time_secs >= least and not host_callbacks:
+        compilation_cache.put_executable_and_time(
+            cache_key, module_name, executable, backend, int(compile_time_secs)
+        )
+
+
 @contextlib.contextmanager
 def restored() -> Iterator[None]:
     """Undoes `use` at the end, so that the next run can have another folder."""
     settings = {name: jax.config.values[name] for name in _SETTINGS}
     read = compilation_cache.get_executable_and_time
     write = compilation_cache.put_executable_and_time
+    offer = compiler._cache_write
     compilation_cache.reset_cache()  # JAX goes by the settings that it found at its first use.
     try:
         yield
@@ -64,6 +87,7 @@ def restored() -> Iterator[None]:
             jax.config.update(name, value)
         compilation_cache.get_executable_and_time = read
         compilation_cache.put_executable_and_time = write
+        compiler._cache_write = offer
         compilation_cache.reset_cache()
 
 

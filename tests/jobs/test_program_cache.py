@@ -2,14 +2,16 @@
 
 import errno
 import pathlib
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 from etils import epath
+from jax._src import distributed
 from jax.experimental.compilation_cache import compilation_cache
 
-from paxlite.jobs import program_cache
+from paxlite.jobs import backend, program_cache
 
 pytestmark = pytest.mark.filterwarnings("error")  # JAX's own, of an entry that it cannot use.
 
@@ -60,6 +62,21 @@ def test_a_damaged_entry_is_written_anew(folder, warnings, spoil):
     entry.write_bytes(spoil(entry.read_bytes()))
     assert [is_read_from_cache(), is_read_from_cache()] == [False, True]
     assert warnings == []
+
+
+@pytest.mark.parametrize(
+    ("stages", "writes"), [([[0], [1]], True), ([[0, 3], [1, 2]], True), ([[0, 1], [2, 3]], False)]
+)
+def test_the_first_process_of_each_stage_writes(folder, monkeypatch, stages, writes):
+    """This process plays number 1. `stages` has the processes of each."""
+    devices = [[SimpleNamespace(process_index=index) for index in stage] for stage in stages]
+    meshes = [SimpleNamespace(devices=np.array(own), is_multi_process=False) for own in devices]
+    monkeypatch.setattr(distributed.global_state, "process_id", 1)
+    monkeypatch.setattr(jax, "process_index", lambda: 1)
+    with program_cache.restored():
+        program_cache.use(folder)
+        backend.share_program_cache(meshes)
+        assert [is_read_from_cache(), is_read_from_cache()] == [False, writes]
 
 
 def test_a_full_disk_is_one_warning_and_leaves_no_cut_entry(folder, warnings, monkeypatch):
