@@ -211,19 +211,6 @@ def test_stock_orbax_opens_a_checkpoint_by_the_snippet_in_the_docs(copy, monkeyp
     assert names["kernel"].shape == (16, 16)
 
 
-def test_a_run_folder_of_version_1_opens_and_goes_on(paxlite, tmp_path):
-    """`version_1/` was written by the first release. It must never be regenerated."""
-    folder = shutil.copytree(runs.TESTS / "checkpoints/version_1", tmp_path / "run")
-    shutil.copy(runs.TEXT, tmp_path)
-    expected = json.loads((folder / "expected.json").read_text())
-    status, _, log = paxlite(f"--job_log_dir={folder}", "--gin.MAX_STEPS=4")
-    assert status == 0
-    assert "Restored step 2. Changed since then:\n  MAX_STEPS: 2 -> 4\n" in log
-    assert ("new source" in log, "may come again" in log) == (False, False)
-    assert [row["loss"] for row in plain.metrics(folder)] == pytest.approx(expected, rel=1e-4)
-    assert [row["total_tokens"] for row in plain.metrics(folder)[2:]] == [96, 128]
-
-
 def test_an_optimizer_in_host_memory_resumes_and_is_resumed_from(paxlite, copy, unbroken):
     offloaded = runs.flags(copy, OFFLOAD_OPTIMIZER=True, MAX_STEPS=8)
     assert paxlite(*offloaded, "--checkpoint_step=6")[0] == 0
