@@ -20,7 +20,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 # like; here only their flags are checked.
 NOT_QUICK = re.compile(
     r"SmolLM|tuned|docs\.gin|runs/docs|--distributed|--coordinator|--topology|--exp|--param"
-    r"|doctor|--machine"
+    r"|doctor|--machine|cluster\.gin|runs/chat|/shared/"
 )
 
 
