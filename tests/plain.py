@@ -180,7 +180,8 @@ def logits_and_sown(model, weights, batch, key=None):
     parts, sown = _parts(model), collections.defaultdict(list)
     x = parts.embed(weights["embedding"], batch)
     for index, layer in enumerate(weights["layers"]):
-        x, written = parts.layer(model.traced_at(index), layer, x, batch, key, index)
+        y, written = parts.layer(model.traced_at(index), layer, x, batch, key, index)
+        x = y.astype(x.dtype)  # A layer's output takes the dtype of its input.
         for path, values in traverse_util.flatten_dict(written).items():
             sown[f"{path[0]}/{path[-1]}"] += values
     return parts.logits({"table": weights["embedding"]["table"]} | weights["head"], x), sown

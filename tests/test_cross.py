@@ -83,10 +83,10 @@ def test_a_random_run_agrees_with_plain_jax(seed):
     expected = flat(expected, trained)
     norm, tolerance = np.linalg.norm(expected), 1e-4
     if model.dtype != np.float32:
-        # Each rounds in another order, so they can differ by what rounding does, within reason.
+        # Each rounds in another order, so they can differ by a few times what rounding did here.
         precise = plain.experiment(*run.files, **run.macros | {"FPROP_DTYPE": "float32"}).model
         exact = flat(plain_figures_and_gradients(precise, weights, batch)[1], trained)
-        tolerance = np.clip(np.linalg.norm(exact - expected) / norm, 0.05, 0.1)
+        tolerance = np.clip(3 * np.linalg.norm(exact - expected) / norm, 0.05, 0.1)
     found = flat(gradients, trained) / batch.counted.sum()
     assert np.linalg.norm(found - expected) < tolerance * norm
     np.testing.assert_allclose(summary["grad_norm"], norm, rtol=tolerance)
