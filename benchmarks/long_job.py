@@ -167,7 +167,8 @@ def check_export(folder: Path, run: str, rows: list[dict]) -> None:
     """`transformers` gives the exported model the loss that `paxlite eval` gives the run."""
     name = Path(run).name
     write_rows(folder / f"{name}-held-out.jsonl", rows)
-    flags = [f"--gin.EVAL_FILES={name}-held-out.jsonl", "--gin.PACKED_INPUT=False"]
+    flags = [f"--gin.EVAL_FILES={name}-held-out.jsonl", "--gin.EVAL_STEPS=None"]
+    flags.append("--gin.PACKED_INPUT=False")  # Each is a row, as it is for `transformers`.
     ours = json.loads(paxlite(folder, "eval", f"--job_log_dir={run}", *flags))
     paxlite(folder, "export", f"--job_log_dir={run}", f"--output_dir={name}-model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / f"{name}-model")
@@ -197,6 +198,13 @@ def encode(tokenizer: transformers.PreTrainedTokenizerBase, row: dict) -> tuple[
     return ids[: end + 1], len(prompt)
 
 
+def look_at_the_results(folder: Path) -> None:
+    pages = [{"text": page.read_text()[:2000]} for page in sorted(DOCS.glob("tutorial/*.txt"))]
+    check_export(folder, "runs/docs", pages)
+    check_export(folder, "runs/chat", read_rows(folder / "valid.jsonl"))
+    print(paxlite(folder, "report", "runs/docs", "runs/chat", "--output=report.png"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -213,10 +221,7 @@ def main() -> None:
         if any(statuses):
             sys.exit(f"{phase.gin_file} failed. See the logs in {folder}.")
         check_nothing_is_lost(folder / phase.run, phase.steps.stop)
-    pages = [{"text": page.read_text()[:2000]} for page in sorted(DOCS.glob("tutorial/*.txt"))]
-    check_export(folder, "runs/docs", pages)
-    check_export(folder, "runs/chat", read_rows(folder / "valid.jsonl"))
-    print(paxlite(folder, "report", "runs/docs", "runs/chat", "--output=report.png"))
+    look_at_the_results(folder)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The loss on held-out data: during a run, and as `paxlite eval`."""
 
 import itertools
+import logging
 import math
 import sys
 from collections.abc import Callable, Mapping
@@ -17,6 +18,8 @@ from paxlite.layers.loss import LOSS, TOKENS
 from paxlite.run import metrics
 from paxlite.stages.executor import ByBank, ByUnit
 from paxlite.storage.json_values import JsonObject
+
+logger = logging.getLogger(__name__)
 
 
 class Score(NamedTuple):
@@ -84,6 +87,7 @@ def _held_here(by_replica: jax.Array) -> float:
 def evaluate_checkpoint(job: Job) -> JsonObject:
     """Scores the run's newest checkpoint, or with none, `INIT_FROM`. It writes nothing."""
     sets = job.held_out_sets()
+    _say_what_is_left_out(job, sets)
     step, loaded, _ = weights.newest(job)
     preflight.run(job)
     scores = score(job, loaded, sets)
@@ -92,3 +96,18 @@ def evaluate_checkpoint(job: Job) -> JsonObject:
     perplexity = math.exp(loss) if loss < math.log(sys.float_info.max) else None
     result = {"step": step, "loss": loss, "perplexity": perplexity, "tokens": scores.total.tokens}
     return metrics.as_json(result | scores.as_metrics() if scores.named else result)
+
+
+def _say_what_is_left_out(job: Job, sets: Mapping[str | None, Rows]) -> None:
+    """A run's config often keeps its evaluations short, and that holds here too."""
+    steps = job.experiment.training.eval_steps
+    for name, rows in sets.items():
+        if steps and rows.count and steps * job.batch_size < rows.count:
+            logger.info(
+                "EVAL_STEPS is %d, so only %d of the %d rows of %s are scored. For all, give "
+                "--gin.EVAL_STEPS=None.",
+                steps,
+                steps * job.batch_size,
+                rows.count,
+                "EVAL_FILES" if name is None else f"EVAL_FILES[{name!r}]",
+            )

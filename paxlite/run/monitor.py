@@ -88,8 +88,8 @@ class Monitor:
         if self._collapsed_in_a_row == _COLLAPSED_STEPS:
             logger.warning(
                 "A router has collapsed: in steps %d to %d, nearly every token chose one expert, "
-                "and %s is %.3g. If it stays so, raise BALANCE_LOSS or ROUTER_BIAS_RATE, or lower "
-                "LEARNING_RATE.",
+                "and %s is %.3g. Early in a run that can pass by itself. If it stays so, raise "
+                "BALANCE_LOSS or ROUTER_BIAS_RATE, or lower LEARNING_RATE.",
                 step - _COLLAPSED_STEPS + 1,
                 step,
                 MAX_LOAD,

@@ -194,11 +194,13 @@ def test_init_from_takes_the_weights_alone_and_eval_scores_them(paxlite, unbroke
 def test_eval_counts_every_token_and_moves_nothing(paxlite, copy):
     flip_a_weight(copy / "checkpoints/10")
     before = files(copy)
-    status, out, _ = paxlite("eval", f"--job_log_dir={copy}", "--gin.EVAL_STEPS=None")
+    status, out, log = paxlite("eval", f"--job_log_dir={copy}", "--gin.EVAL_STEPS=None")
+    assert "are scored" not in log
     result = json.loads(out)
     assert (status, result["step"], result["tokens"]) == (0, 8, len(runs.TEXT.read_bytes()))
     assert result["perplexity"] == pytest.approx(np.exp(result["loss"]))
-    _, out, _ = paxlite("eval", f"--job_log_dir={copy}", "--checkpoint_step=4")
+    _, out, log = paxlite("eval", f"--job_log_dir={copy}", "--checkpoint_step=4")
+    assert re.search(r"EVAL_STEPS is 3, so only \d+ of the \d+ rows of EVAL_FILES are scored", log)
     assert json.loads(out)["loss"] == plain.metrics(copy, "eval_loss")[0]["eval_loss"]
     assert files(copy) == before
 
