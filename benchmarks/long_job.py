@@ -2,7 +2,7 @@
 
     python benchmarks/long_job.py FOLDER [--kills=20] [--seed=0]
 
-FOLDER must be new. It needs Debian's python3.11-doc, and the `dev` extra for `transformers`.
+FOLDER must be new. It needs Debian's python3.11-doc, and the `peers` extra.
 """
 
 import argparse
@@ -130,11 +130,9 @@ def run_and_kill(folder: Path, phase: Phase, kill: Kill) -> None:
     killed = time.monotonic()
     try:
         other.wait(PATIENCE)
-        outcome = f"left with status {other.returncode} in {time.monotonic() - killed:.0f} s"
-    except subprocess.TimeoutExpired:
+    finally:
         other.kill()
-        other.wait()
-        outcome = "was still waiting"
+    outcome = f"left with status {other.returncode} in {time.monotonic() - killed:.0f} s"
     when = f"after step {step}" if (step := last_step(metrics, launched)) else "as it started"
     print(f"{phase.gin_file}: killed process {kill.victim} {when}. The other {outcome}.")
 

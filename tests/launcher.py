@@ -53,6 +53,7 @@ def _run(arguments, environment, folder, streams):
     from paxlite.cli import main
 
     os.environ.update(environment)
+    jax.config.update("jax_compilation_cache_dir", environment["JAX_COMPILATION_CACHE_DIR"] or None)
     os.chdir(folder)
     for number, stream in enumerate(streams, start=1):
         os.dup2(os.open(stream, os.O_WRONLY), number)

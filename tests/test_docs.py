@@ -70,8 +70,10 @@ def test_the_gin_examples_load(tmp_path):
     examples = [b for b in blocks(MANUAL, "python") if re.search(r"(?m)^[A-Z_]+ = ", b)]
     assert len(examples) > 5
     for example in examples:
-        (tmp_path / "a.gin").write_text(example)
-        config.load([str(tmp_path / "a.gin")], ["NUM_STAGES = 2"]).check()
+        named = re.match(r"# (\w+\.gin)\n", example)  # A later one may include it.
+        file = tmp_path / (named[1] if named else "a.gin")
+        file.write_text(example)
+        config.load([str(file)], ["NUM_STAGES = 2"]).check()
 
 
 def test_the_example_of_a_data_format_reads_its_rows(tmp_path, monkeypatch):

@@ -72,8 +72,10 @@ def share_program_cache(meshes: Sequence[Mesh]) -> None:
     On CPU, a collective never ends if one process has loaded its program from the cache and another
     has compiled it. So where a stage spans processes there, the cache is turned off.
     """
-    firsts = {min(device.process_index for device in mesh.devices.flat) for mesh in meshes}
-    if jax.default_backend() == "cpu" and any(mesh.is_multi_process for mesh in meshes):
+    # `Mesh.is_multi_process` would also hold for a stage that lies wholly on another process.
+    by_stage = [{device.process_index for device in mesh.devices.flat} for mesh in meshes]
+    firsts = {min(processes) for processes in by_stage}
+    if jax.default_backend() == "cpu" and any(len(processes) > 1 for processes in by_stage):
         jax.config.update("jax_enable_compilation_cache", False)
     elif jax.process_index() in firsts - {0}:  # JAX lets process 0 write as it is.
         program_cache.write_from_this_process()

@@ -110,7 +110,7 @@ class _Healer:
     def write(self, cache_key: str, *args: Any, **kwargs: Any) -> None:
         try:
             _write(cache_key, *args, **kwargs)
-        except OSError as error:
+        except Exception as error:  # A backend may also fail to serialise a program.
             self._warn(error)
             self._remove(cache_key)
 
@@ -120,7 +120,7 @@ class _Healer:
         except OSError as error:
             self._warn(error)
 
-    def _warn(self, error: OSError) -> None:
+    def _warn(self, error: Exception) -> None:
         with self._lock:
             if not self._has_warned:
                 logger.warning(

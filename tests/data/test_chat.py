@@ -163,7 +163,8 @@ def write_as(path, row):
                 [["id", *row], [1, *(row if path.suffix == ".csv" else cells).values()]]
             )
     elif "record" in path.suffix:
-        writer = (RecordWriter if "tf" in path.suffix else ArrayRecordWriter)(str(path))
+        is_tfrecord = "tf" in path.suffix
+        writer = RecordWriter(path.open("wb")) if is_tfrecord else ArrayRecordWriter(str(path))
         writer.write(example(**cells))
         writer.close()
     else:

@@ -2,16 +2,15 @@
 
 import errno
 import pathlib
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 from etils import epath
-from jax._src import distributed
 from jax.experimental.compilation_cache import compilation_cache
 
-from paxlite.jobs import backend, program_cache
+from paxlite.jobs import program_cache
+from tests import runs
 
 pytestmark = pytest.mark.filterwarnings("error")  # JAX's own, of an entry that it cannot use.
 
@@ -64,19 +63,24 @@ def test_a_damaged_entry_is_written_anew(folder, warnings, spoil):
     assert warnings == []
 
 
-@pytest.mark.parametrize(
-    ("stages", "writes"), [([[0], [1]], True), ([[0, 3], [1, 2]], True), ([[0, 1], [2, 3]], False)]
-)
-def test_the_first_process_of_each_stage_writes(folder, monkeypatch, stages, writes):
-    """This process plays number 1. `stages` has the processes of each."""
-    devices = [[SimpleNamespace(process_index=index) for index in stage] for stage in stages]
-    meshes = [SimpleNamespace(devices=np.array(own), is_multi_process=False) for own in devices]
-    monkeypatch.setattr(distributed.global_state, "process_id", 1)
-    monkeypatch.setattr(jax, "process_index", lambda: 1)
-    with program_cache.restored():
-        program_cache.use(folder)
-        backend.share_program_cache(meshes)
-        assert [is_read_from_cache(), is_read_from_cache()] == [False, writes]
+@pytest.mark.slow
+def test_each_stage_keeps_its_programs_for_a_second_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")
+    hosts = {rank: tmp_path / f"host_{rank}" for rank in range(2)}  # Each has a cache of its own.
+    for host in hosts.values():
+        host.mkdir()
+
+    def entries_after_a_run(name):
+        flags = runs.light(tmp_path / name, MAX_STEPS=1, EVAL_FILES=None, CACHE_DIR="cache")
+        results = runs.several(2, flags, folders=hosts)
+        assert [result.status for result in results] == [0, 0], results
+        return [set(host.glob("cache/programs/*")) for host in hosts.values()]
+
+    first = entries_after_a_run("first")
+    for of_a_process in first:
+        assert any("backward" in file.name for file in of_a_process)
+    assert entries_after_a_run("second") == first
+    assert runs.history(tmp_path / "second") == runs.history(tmp_path / "first")
 
 
 def test_a_full_disk_is_one_warning_and_leaves_no_cut_entry(folder, warnings, monkeypatch):

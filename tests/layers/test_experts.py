@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from paxlite.errors import InputError
 from paxlite.hardware import mesh
 from paxlite.layers import Experts, FeedForward, Pipeline, Repeat
 from paxlite.layers.experts.tile_loop import TileLoop
@@ -209,3 +210,9 @@ def test_the_tile_loop_takes_any_sizes(rows):
         )
         spoilt = lambda rows, owner=owner: np.where(owner.any(axis=1)[:, None], rows, np.nan)
         assert_close(products(spoilt(x), spoilt(dy), w, sizes[:5]), wanted)
+
+
+def test_an_unknown_scoring_is_refused_from_python_too():
+    module = Experts(FeedForward(8), num_experts=2, experts_per_token=1, scoring="Softmax")
+    with pytest.raises(InputError, match="scoring is 'Softmax'"):
+        module.init(jax.random.key(0), np.ones((1, 2, 4), np.float32))

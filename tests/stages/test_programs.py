@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from paxlite import CheckpointPolicy, jaxprs
+from paxlite.hardware import compiler_options
 from paxlite.jobs.job import Job
 from paxlite.stages.rehearsal import Rehearsal, given
 from tests import plain
@@ -175,4 +176,5 @@ def test_every_program_is_given_the_compiler_options(monkeypatch):
     monkeypatch.setattr(jax, "jit", watched)
     assert Job(experiment, "", jax.devices()[:2]).train_step
     assert len(seen) > 20
-    assert all(given == options for given in seen)
+    assert all(given == compiler_options.for_platform("cpu", options) for given in seen)
+    assert options.items() <= seen[0].items()

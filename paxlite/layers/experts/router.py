@@ -4,7 +4,7 @@ Everything is worked out within a row, so it is the same however the batch is cu
 """
 
 import fractions
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import flax.linen as nn
 import jax
@@ -121,6 +121,11 @@ class Router(nn.Module):
     @nn.nowrap
     def _check(self) -> None:
         experts, choices, groups = self.num_experts, self.experts_per_token, self.num_groups
+        if self.scoring not in get_args(Scoring):
+            raise InputError(
+                f"Experts.scoring is {self.scoring!r}. Make it 'softmax' or 'sigmoid'.",
+                "Experts.scoring",
+            )
         if choices > experts:
             raise InputError(
                 f"EXPERTS_PER_TOKEN is {choices}, but NUM_EXPERTS is only {experts}. A token "
