@@ -8,4 +8,4 @@ from paxlite.errors import InputError, RunError
 from paxlite.policy import CheckpointPolicy, PolicySpec
 
 __all__ = ["CheckpointPolicy", "InputError", "PolicySpec", "RunError", "train"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
