@@ -113,7 +113,8 @@ def experts(topology, devices):
     def scratch(count):
         stack = Repeat(Experts(FeedForward(1024, gated=True), count, 2), layers)
         variables = nn.meta.unbox(jax.eval_shape(lambda x: stack.init(jax.random.key(0), x), x))
-        total = lambda v, x: stack.apply(v, x).astype(jnp.float32).sum()
+        replicas = jax.vmap(stack.apply, (None, 0))  # The trainer maps even a single one.
+        total = lambda v, x: replicas(v, x[None]).astype(jnp.float32).sum()
         with jax.sharding.use_abstract_mesh(alone.abstract_mesh), jax.default_device(devices[0]):
             given = jax.tree.map(placed, variables), x
             lowered = [jax.jit(each).lower(*given) for each in (total, jax.grad(total))]

@@ -124,6 +124,10 @@ _SIDES: tuple[Side, ...] = ("x", "w", "y")
 _product_p = Primitive(jaxprs.GROUPED_PRODUCT)
 
 
+def _given(gives: Side) -> list[Side]:
+    return [side for side in _SIDES if side != gives]
+
+
 def _bind(kernel: GroupedKernel, gives: Side, *operands: jax.Array) -> jax.Array:
     return _product_p.bind(*operands, kernel=kernel, gives=gives)
 
@@ -134,8 +138,10 @@ def _run(
     if sizes_E.ndim > 1:  # One at a time. In the trainer, a device has just one.
         one = lambda operands: _run(*operands, kernel=kernel, gives=gives)
         if len(sizes_E) == 1:
-            # Else XLA would compute an operand twice: as a residual, and again without this axis.
-            a, b = jax.lax.optimization_barrier((a, b))
+            # Else XLA would compute rows twice: as a residual, and again without this axis.
+            # Weights get no barrier, since a GPU would then copy them out of a scan's stack.
+            given = zip(_given(gives), (a, b), strict=True)
+            a, b = (x if side == "w" else jax.lax.optimization_barrier(x) for side, x in given)
             return one((a[0], b[0], sizes_E[0]))[None]
         return jax.lax.map(one, (a, b, sizes_E))
     if gives == "y":
@@ -158,11 +164,11 @@ def _transpose(
     d_result: Tree, *operands: Tree, kernel: GroupedKernel, gives: Side
 ) -> list[jax.Array | None]:
     *pair, sizes_E = operands
-    given = dict(zip((side for side in _SIDES if side != gives), pair, strict=True))
+    given = dict(zip(_given(gives), pair, strict=True))
     known = given | {gives: ad.instantiate_zeros(d_result)}
 
     def gradient(side: Side) -> jax.Array:
-        return _bind(kernel, side, *(known[other] for other in _SIDES if other != side), sizes_E)
+        return _bind(kernel, side, *(known[other] for other in _given(side)), sizes_E)
 
     return [gradient(s) if ad.is_undefined_primal(x) else None for s, x in given.items()] + [None]
 
